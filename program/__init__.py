@@ -1,0 +1,1 @@
+"""What a user runs: flags, wiring, and whatever depends on where the program runs."""

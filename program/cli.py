@@ -1,0 +1,59 @@
+"""What every command shares: flag parsing, quiet start-up, and one message for a user's mistake."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import NoReturn
+
+from absl import flags
+
+from program_logic import errors
+
+log = logging.getLogger("fedlight")
+
+
+def run(command: Callable[[], None], flag_values: flags.FlagValues, usage: str) -> NoReturn:
+    """Parses `sys.argv` into `flag_values`, runs `command` and exits.
+
+    Commands import TensorFlow inside `command`, so that `--help` and flag errors answer at once.
+    """
+    if {"-h", "-help", "--help"} & set(sys.argv[1:]):
+        print(usage.strip(), *(_describe(flag_values[name]) for name in flag_values), sep="\n\n")
+        sys.exit(0)
+    _quieten()
+    try:
+        _parse(flag_values)
+        command()
+    except (errors.UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    sys.exit(0)
+
+
+def _parse(flag_values: flags.FlagValues) -> None:
+    try:
+        _, *unused = flag_values(sys.argv)
+    except flags.Error as error:
+        raise errors.UserError(f"{error} (--help lists the flags)") from None
+    if unused:
+        raise errors.UserError(f"{unused[0]!r} is not a flag. Write --name=value, and put a glob in quotes.")
+
+
+def _describe(flag: flags.Flag) -> str:
+    default = "" if flag.default in (None, []) else f" (default: {flag.default_as_str})"
+    return f"  --{flag.name}{default}\n" + flags.text_wrap(flag.help, length=100, indent=" " * 6)
+
+
+def _quieten() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    warnings.simplefilter("ignore")
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False

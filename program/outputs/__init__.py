@@ -1,0 +1,1 @@
+"""The output folder: checkpoints, metrics, the released model and the report."""

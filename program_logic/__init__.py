@@ -1,0 +1,21 @@
+"""fedlight as a library. Names load on first use, so that decoding and serving do not import TFF."""
+
+import importlib
+
+_HOMES = {
+    "decode_libsvm": "data.svmlight",
+    "read_svmlight": "data.svmlight",
+    "SvmlightDataSource": "data.source",
+    "list_clients": "data.population",
+    "Features": "data.features",
+    "train_model": "training",
+    "UserError": "errors",
+    "DataError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""The federated computations: statistics, FedAvg and evaluation."""

@@ -1,0 +1,1 @@
+"""From paths to sparse rows: listing, reading, decoding and preprocessing."""

@@ -1,0 +1,28 @@
+"""The errors that a user can mend, and how they cross a TensorFlow graph."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+# An assertion's text comes back wrapped in node names and stack frames; these marks delimit ours.
+FAULT_START, FAULT_END = "<fedlight>", "</fedlight>"
+
+
+class UserError(Exception):
+    """A mistake or mishap whose message says all that the user needs: it is shown without a traceback."""
+
+
+class DataError(UserError):
+    """A fault in a data file, as `PATH:LINE: cause`. It quotes none of the file."""
+
+
+def data_error_in(message: str) -> DataError | None:
+    """The fault that an in-graph assertion put between the marks, if `message` holds one."""
+    found = re.search(f"{FAULT_START}(.*?){FAULT_END}", message, re.DOTALL)
+    return DataError(found[1]) if found else None
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that suggests the valid name most like `name`."""
+    matches = difflib.get_close_matches(name, list(valid), n=1, cutoff=0)
+    return f"Did you mean {matches[0]!r}?" if matches else "None is valid here."

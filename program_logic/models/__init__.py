@@ -1,0 +1,1 @@
+"""Models, tasks and serving. Nothing here imports TFF."""

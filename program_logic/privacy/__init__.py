@@ -1,0 +1,1 @@
+"""Client-level differential privacy for training and statistics."""
