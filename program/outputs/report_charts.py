@@ -1,0 +1,85 @@
+"""The report's charts: inline SVG from pygal, which the page's style sheet colours."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import pygal
+from markupsafe import Markup
+
+MAX_POINTS = 200
+_MAX_DOTS = 30
+
+Curve = tuple[np.ndarray, np.ndarray]  # Rounds and values.
+
+
+def curves(named: Mapping[str, Curve], y_title: str) -> Markup | None:
+    """Values by round, a line for each name, or None where no value is finite."""
+    lines = {name: points for name, curve in named.items() if (points := _points(*curve))}
+    if not lines:
+        return None
+    last_round = max(points[-1][0] for points in lines.values())
+    chart = pygal.XY(_config("round", y_title), show_legend=len(lines) > 1, xrange=(0, max(last_round, 4)))
+    for name, points in lines.items():
+        chart.add(name, points, show_dots=len(points) <= _MAX_DOTS)
+    return _inline(chart)
+
+
+def histogram(counts: np.ndarray, edges: np.ndarray, x_title: str, y_title: str) -> Markup | None:
+    """Bars of `counts` [n] between `edges` [n + 1], or None where nothing was counted."""
+    if not np.any(counts) or not np.isfinite(edges).all():
+        return None
+    chart = pygal.Histogram(_config(x_title, y_title), range=(0, max(float(np.max(counts)), 4)))
+    chart.add(y_title, np.column_stack([counts, edges[:-1], edges[1:]]).tolist())
+    return _inline(chart)
+
+
+def bars(names: Sequence[str], shares: np.ndarray, x_title: str, y_title: str) -> Markup:
+    """A bar for each name, on a scale of 0 to 1."""
+    chart = pygal.Bar(_config(x_title, y_title), x_labels=names, range=(0, 1))
+    chart.add(y_title, np.nan_to_num(shares).tolist())
+    return _inline(chart)
+
+
+def _points(rounds: np.ndarray, values: np.ndarray) -> list[tuple[float, float]]:
+    """The finite points. A long run's are means over neighbouring rounds, so the page stays small."""
+    table = np.column_stack([rounds, values])[np.isfinite(values)]
+    groups = np.array_split(table, min(len(table), MAX_POINTS)) if len(table) else []
+    return [tuple(group.mean(axis=0).tolist()) for group in groups]
+
+
+def _config(x_title: str, y_title: str) -> pygal.Config:
+    return pygal.Config(
+        x_title=x_title,
+        y_title=y_title,
+        width=480,
+        height=290,
+        margin=8,
+        margin_right=20,
+        min_scale=3,
+        max_scale=6,
+        dots_size=3,
+        show_legend=False,
+        legend_at_bottom=True,
+        legend_at_bottom_columns=4,
+        truncate_label=-1,
+        truncate_legend=-1,
+        value_formatter=_tick,
+        x_value_formatter=_tick,
+        style=pygal.style.Style(label_font_size=12, major_label_font_size=12, title_font_size=13, legend_font_size=13),
+        css=[],
+        js=[],
+    )
+
+
+def _tick(value: float) -> str:
+    return f"{value:,.6g}"
+
+
+def _inline(chart: Any) -> Markup:
+    """The drawing alone: without pygal's script, date and random id, equal runs give equal pages."""
+    svg = ElementTree.Element("svg", viewBox=f"0 0 {chart.config.width} {chart.config.height}", role="img")
+    svg.set("aria-label", f"{chart.config.y_title} by {chart.config.x_title}")
+    svg.extend(chart.render_tree().findall("g"))
+    return Markup(ElementTree.tostring(svg, encoding="unicode"))

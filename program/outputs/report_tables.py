@@ -1,0 +1,57 @@
+"""The rows of the report's tables: outcomes by label, and a linear model's strongest features."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_LABELS = 20  # More do not fit a page, and are summarised.
+
+
+class Outcome(NamedTuple):
+    label: str
+    rows: int
+    precision: float
+    recall: float
+    f1: float
+
+
+class Feature(NamedTuple):
+    name: str
+    weight: float
+
+
+def outcomes(labels: Sequence[str], counts: np.ndarray) -> list[Outcome]:
+    """The labels with the most errors, from `counts` [labels, 3]: true positives, false positives, false negatives."""
+    hits, false_alarms, misses = counts.T.astype(float)
+    rows, errors = hits + misses, false_alarms + misses
+    with np.errstate(invalid="ignore"):
+        rates = np.column_stack([hits / (hits + false_alarms), hits / rows, 2 * hits / (2 * hits + errors)])
+    return [Outcome(labels[i], int(rows[i]), *rates[i]) for i in _largest(errors, MAX_LABELS)]
+
+
+def confusion_outcomes(confusion: np.ndarray) -> np.ndarray:
+    """The `counts` for `outcomes`, from a square matrix [true, predicted]."""
+    hits = confusion.diagonal()
+    return np.column_stack([hits, confusion.sum(axis=0) - hits, confusion.sum(axis=1) - hits])
+
+
+def commonest_mistakes(labels: Sequence[str], confusion: np.ndarray) -> list[tuple[str, str, int]]:
+    """(true label, predicted label, rows) for the largest cells off the diagonal."""
+    mistakes = confusion.copy()
+    np.fill_diagonal(mistakes, 0)
+    cells = zip(*np.unravel_index(_largest(mistakes.ravel(), MAX_LABELS), mistakes.shape), strict=True)
+    return [(labels[true], labels[predicted], int(mistakes[true, predicted])) for true, predicted in cells]
+
+
+def strongest(weights: np.ndarray, sign: int, count: int, name_of: Callable[[int], str]) -> list[Feature]:
+    """Up to `count` columns of `weights` [width] that have this sign, the largest in size first."""
+    return [Feature(name_of(column), float(weights[column])) for column in _largest(sign * weights, count)]
+
+
+def _largest(values: np.ndarray, count: int) -> list[int]:
+    """The positions of up to `count` positive values, largest first, without sorting them all."""
+    positions = np.flatnonzero(values > 0)
+    if len(positions) > count:
+        positions = np.sort(positions[np.argpartition(values[positions], -count)[-count:]])
+    return positions[np.argsort(-values[positions], kind="stable")].tolist()
