@@ -1,0 +1,90 @@
+"""Reads a YAML file whose size and nesting, aliases expanded, are within limits."""
+
+import re
+from typing import Any
+
+import yaml
+
+from program_logic import errors
+
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 32
+MAX_NODES = 200_000
+
+
+class _Loader(yaml.CSafeLoader):
+    """Refuses a repeated key, where PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise _fault(key, f"the key {key.value!r} is repeated")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-3 for text, and 2024-01-31 for a date, which no setting is.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), "+-.0123456789")
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+
+
+def load(path: str) -> Any:
+    """The document in `path`, as plain lists, dicts and scalars."""
+    try:
+        with open(path, "rb") as stream:
+            text = stream.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise errors.UserError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB for a YAML file")
+        _check_expansion(text)
+        return yaml.load(text, _Loader)
+    except OSError as error:
+        raise errors.UserError(f"{path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        tabs = re.match(rb" *\t", b"".join(text.splitlines()[line : line + 1]))
+        cause = "indent YAML with spaces, not tabs" if tabs else " ".join(filter(None, [error.context, error.problem]))
+        raise errors.UserError(f"{path}:{line + 1}: {cause}") from None
+    except yaml.reader.ReaderError:
+        raise errors.UserError(f"{path}: not plain UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, LookupError) as error:  # From a tagged or outsized scalar, such as `!!int x`.
+        raise errors.UserError(f"{path}: a value cannot be read: {str(error)[:200]}") from None
+
+
+def _check_expansion(text: bytes) -> None:
+    """Measures the document from the parser's events, before anything is built."""
+    anchors: dict[str | None, tuple[int, int, int]] = {}  # The nodes, characters and height under each anchor.
+    parents: list[tuple[str | None, int, int]] = []  # Each open collection's anchor, and the totals at its start.
+    heights = [0]
+    nodes = characters = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors.pop(event.anchor, None)
+            parents.append((event.anchor, nodes, characters))
+            heights.append(0)
+            nodes += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, nodes_before, characters_before = parents.pop()
+            height = heights.pop() + 1
+            anchors[anchor] = (nodes - nodes_before, characters - characters_before, height)
+            heights[-1] = max(heights[-1], height)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = (1, len(event.value), 0)
+            nodes, characters = nodes + 1, characters + len(event.value)
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise _fault(event, f"the alias *{event.anchor} has no complete anchor before it")
+            more_nodes, more_characters, height = anchors[event.anchor]
+            nodes, characters = nodes + more_nodes, characters + more_characters
+            heights[-1] = max(heights[-1], height)
+        if len(parents) + heights[-1] > MAX_DEPTH:
+            raise _fault(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        if nodes > MAX_NODES or characters > MAX_BYTES:
+            limit = f"{MAX_NODES:,} values or {MAX_BYTES >> 20} MiB"
+            raise _fault(event, f"larger than the limit of {limit}, with aliases expanded")
+
+
+def _fault(where: yaml.Event | yaml.Node, cause: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=cause, problem_mark=where.start_mark)
