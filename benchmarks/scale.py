@@ -1,0 +1,130 @@
+"""How start-up, time and memory grow with the population, the cohort, the width, the rounds and a client's size."""
+
+import pathlib
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+from benchmarks import measure, script, workloads
+from benchmarks.script import Row, Setting, cell
+
+_PLAIN = measure.PLAIN_FED_AVG
+
+
+def _ratio(what: str, base: float, scaled: float, limit: object = "") -> Row:
+    return what, base, scaled, f"{cell(scaled / base)} x", limit and f"{cell(limit)} x"
+
+
+def _excess(what: str, base: float, scaled: float, limit: object = "") -> Row:
+    return what, base, scaled, f"{scaled - base:+.1f}", limit and f"+{cell(limit)}"
+
+
+def _beyond(baseline: measure.Training, done: measure.Training) -> float:
+    """Seconds to the first round, less those of a run that has next to nothing to read."""
+    return done.marks[0].seconds - baseline.marks[0].seconds
+
+
+def startup(setting: Setting) -> Iterator[Row]:
+    start = time.time()
+    printed = measure.run([sys.executable, "-c", "import time, tensorflow_federated; print('at', time.time())"]).output
+    imported = float(printed.rpartition("at ")[2].split()[0]) - start
+    demo = measure.train(total_rounds=1)
+    yield _excess("Seconds to import TFF, and to the demo's first round", imported, demo.marks[0].seconds, 2)
+    with tempfile.TemporaryDirectory() as folder:
+        job = setting.job("text", 0, **_PLAIN)
+        new, resumed = (measure.train(pathlib.Path(folder), **job | {"total_rounds": n}) for n in (1, 2))
+    yield _excess("Seconds to a round on text: new, and resumed", new.marks[0].seconds, resumed.marks[0].seconds)
+
+
+def population(setting: Setting) -> Iterator[Row]:
+    crowd = setting.workload("crowd")
+    job = setting.job("crowd", 1500, test_data=crowd / "test" / "client_000??.svm", **_PLAIN)
+    globs = ("client_00???.svm", "client_0????.svm", "*")
+    few, some, many = (measure.train(**job | {"train_data": crowd / "train" / glob}) for glob in globs)
+    yield _ratio("ms a round: 1,000 and 10,000 small clients", few.round_ms, some.round_ms, 1.2)
+    yield _ratio("ms a round: 10,000 and 100,000 small clients", some.round_ms, many.round_ms, 1.2)
+    yield _ratio("Seconds of first pass: 9,000 and 99,000 more clients", _beyond(few, some), _beyond(few, many), 11)
+
+
+def cohort(setting: Setting) -> Iterator[Row]:
+    small, large = (measure.train(**setting.job("text", 8000 // n, clients_per_round=n, **_PLAIN)) for n in (20, 200))
+    yield _ratio("ms a round on text: cohorts of 20 and 200", small.round_ms, large.round_ms, 10)
+
+
+def width(setting: Setting) -> Iterator[Row]:
+    for name, flags in (("plain SGD", _PLAIN), ("the default optimizer", {})):
+        extra = []
+        for size in (50, 200):
+            job = setting.job("wide", 100, clients_per_round=size, **flags)
+            million, ten = (measure.train(**job, num_features=n).round_ms for n in (10**6, 10**7))
+            extra.append(ten - million)
+            yield _ratio(f"ms a round, {name}, cohort of {size}: 1 and 10 million features", million, ten, 5)
+        yield _excess(f"ms that the width adds, {name}: cohorts of 50 and 200", *extra)
+
+
+def memory(setting: Setting) -> Iterator[Row]:
+    done = measure.train(**setting.job("narrow", 10_000))
+    early, late = done.mark_at(0.2), done.mark_at(0.99)
+    yield _excess(f"MB resident at rounds {early.rounds:,} and {late.rounds:,}", early.resident_mb, late.resident_mb)
+
+
+def cache(setting: Setting) -> Iterator[Row]:
+    job = setting.job("text", 20, **_PLAIN)
+    tenth = round(sum(path.stat().st_size for path in (setting.workload("text") / "train").iterdir()) / 1e7)
+    none, small, default = (measure.train(**job, **flags) for flags in ({"cache_mb": 0}, {"cache_mb": tenth}, {}))
+    peaks = [done.process.peak_mb for done in (none, small, default)]
+    yield _excess(f"Peak MB on text: no cache, and {tenth} MB (a tenth of the data)", peaks[0], peaks[1], tenth)
+    yield _excess("Peak MB on text: no cache, and the default", peaks[0], peaks[2])
+    same = "identical" if none.model_digest == small.model_digest == default.model_digest else "DIFFERENT"
+    yield "The three models' weights", "", "", same, "identical"
+
+
+def skew(setting: Setting) -> Iterator[Row]:
+    clients = sorted((setting.workload("text") / "train").iterdir())
+    shape = workloads.SHAPES["text"]
+    long_row = "+1 " + " ".join(f"{i + 1}:0.01" for i in range(100 * shape.nonzeros_per_row)) + "\n"
+
+    def run(added: bytes) -> tuple[float, int, int]:
+        """(ms a round, XLA compilations, non-zeros) for 100 clients, the first of which also holds `added`."""
+        with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as dump:
+            copies = [pathlib.Path(shutil.copy(client, data)) for client in clients[:100]]
+            copies[0].write_bytes(copies[0].read_bytes() + added)
+            job = setting.job("text", 300, train_data=data, **_PLAIN)
+            done = measure.train(environment={"XLA_FLAGS": f"--xla_dump_to={dump}"}, **job)
+            compilations = len(list(pathlib.Path(dump).glob("*.before_optimizations.txt")))
+            return done.round_ms, compilations, sum(copy.read_bytes().count(b":") for copy in copies)
+
+    even_ms, even_compilations, even_nonzeros = run(b"")
+    giant = b"".join(client.read_bytes() for client in clients[100:199])
+    for name, added in (("one client 100 times the rest", giant), ("one row 100 times longer", long_row.encode())):
+        ms, compilations, nonzeros = run(added)
+        yield _ratio(f"ms a round: without and with {name} (limit: non-zeros)", even_ms, ms, nonzeros / even_nonzeros)
+        yield _excess(f"XLA compilations: without and with {name}", even_compilations, compilations)
+
+
+def large_client(setting: Setting) -> Iterator[Row]:
+    def run(megabytes: float) -> measure.Process:
+        with tempfile.TemporaryDirectory() as folder:
+            path = workloads.concatenate(setting.workload("text"), pathlib.Path(folder, "all.svm"), megabytes * 1e6)
+            return measure.train(train_data=path, total_rounds=3).process
+
+    baseline, small, large = map(run, (0.1, 20, 200))
+    times = (done.seconds - baseline.seconds for done in (small, large))
+    yield _ratio("Seconds above a tiny client's, 3 rounds: one client of 20 and of 200 MB", *times, 10)
+    for size, done in ((20, small), (200, large)):
+        yield _ratio("MB of one client, and peak MB above a tiny client's", size, done.peak_mb - baseline.peak_mb, 6)
+
+
+def first_pass(setting: Setting) -> Iterator[Row]:
+    data = setting.workload("text") / "train"
+    baseline, done = (measure.command("stats", data=path) for path in (data / "client_00000.svm", data))
+    wall, cpu = done.seconds - baseline.seconds, done.cpu_seconds - baseline.cpu_seconds
+    yield _ratio("Wall and CPU seconds of the first pass on text (ratio: busy cores)", wall, cpu)
+
+
+if __name__ == "__main__":
+    cases = (startup, population, cohort, width, memory, cache, skew, large_client, first_pass)
+    header = ("Measure", "First", "Second", "Change", "Limit")
+    script.run_cases(__doc__, header, {case.__name__: case for case in cases})
