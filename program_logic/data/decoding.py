@@ -1,0 +1,167 @@
+"""The one svmlight decoder, for training, evaluation, statistics and serving.
+
+It is made of plain TensorFlow ops, so it runs on TFF's worker and inside a SavedModel. Bad data never raises: it
+gives a `Fault`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import attrs
+import tensorflow as tf
+
+from program_logic.data import grammar, limits, parsing, tidying
+from program_logic.data.rows import Fault, Rows, assert_no_fault, describe_fault, first_fault, label_faults, no_fault
+
+__all__ = [
+    "DecodeOptions",
+    "Fault",
+    "Rows",
+    "assert_no_fault",
+    "decode_lines",
+    "decode_text",
+    "describe_fault",
+    "first_fault",
+    "label_faults",
+    "no_fault",
+]
+
+T = TypeVar("T")
+
+# Decoding takes some tens of bytes for each byte of text, so a file is decoded this much at a time.
+PIECE_BYTES = 2**20
+
+
+@attrs.frozen
+class DecodeOptions:
+    """What to accept.
+
+    Attributes:
+      max_index: A higher index is a fault. None takes any of 64 bits; those from 2**63 up wrap to negative int64.
+      repeated_indices: What an index that occurs twice in a row means.
+    """
+
+    max_index: int | None = limits.MAX_INDEX
+    repeated_indices: str = attrs.field(default="error", validator=attrs.validators.in_(("error", "sum", "last")))
+
+
+class _Cursor(NamedTuple):
+    """How far a text has been decoded."""
+
+    start: tf.Tensor  # The offset of the next piece.
+    pending: tf.Tensor  # How many bytes from there are known to hold no whole line.
+    line: tf.Tensor  # The number of the line at `start`; in the end, of the last line.
+    rows: tf.Tensor
+    finished: tf.Tensor
+
+
+def decode_lines(lines: tf.Tensor, options: DecodeOptions) -> tuple[Rows, Fault]:
+    """Exactly one row for each of `lines`, string[n], blank ones too; or no rows and a fault."""
+    lines = tf.convert_to_tensor(lines, tf.string)
+    return _decode(lines, tf.range(1, tf.size(lines, tf.int64) + 1), options)
+
+
+def decode_text(
+    contents: tf.Tensor, options: DecodeOptions, each: Callable[[Rows], tuple[T, Fault]]
+) -> tuple[T, Fault]:
+    """Decodes a whole file, string[], piece by piece. Blank lines, comment lines and a count header are no rows.
+
+    Args:
+      contents: The file's text.
+      options: What to accept.
+      each: Maps the rows of a piece to a nest of tensors, and may find a fault of its own. It is traced once, and
+        runs at least once.
+
+    Returns:
+      The results of `each`, concatenated on axis 0, and the first fault. After a fault they mean nothing.
+    """
+    contents = tf.convert_to_tensor(contents, tf.string)
+    declared_rows = _declared_rows(contents)
+    header_lines = tf.size(declared_rows, tf.int64)
+
+    @tf.function(autograph=False)
+    def decode_piece(cursor: _Cursor) -> tuple[_Cursor, T, Fault]:
+        lines, numbers, cursor = _next_lines(contents, cursor, header_lines)
+        rows, fault = _decode(lines, numbers, options)
+        result, own_fault = each(rows)
+        return cursor, result, first_fault(fault, own_fault)
+
+    zero = tf.constant(0, tf.int64)
+    start = _Cursor(start=zero, pending=zero, line=tf.constant(1, tf.int64), rows=zero, finished=tf.constant(False))
+    step = decode_piece.get_concrete_function(start)
+    layout = step.structured_outputs[1]
+    parts = tf.nest.flatten(layout)
+
+    def body(cursor: _Cursor, _: Fault, lists: list[tf.Tensor]) -> tuple[_Cursor, Fault, list[tf.Tensor]]:
+        cursor, result, fault = step(cursor)
+        pieces = zip(lists, tf.nest.flatten(result), strict=True)
+        return cursor, fault, [tf.raw_ops.TensorListPushBack(input_handle=so_far, tensor=new) for so_far, new in pieces]
+
+    end, fault, lists = tf.while_loop(
+        lambda cursor, fault, _: ~cursor.finished & tf.equal(fault.cause, ""),
+        body,
+        (start, no_fault(), [_empty_list(part) for part in parts]),
+        parallel_iterations=1,
+    )
+    whole = tf.nest.pack_sequence_as(layout, [_concatenate(*pair) for pair in zip(lists, parts, strict=True)])
+
+    # A row with neither labels nor features is a blank line, which the header may have counted.
+    miscounted = tf.reduce_any((declared_rows < end.rows) | (declared_rows >= end.line))
+    miscounted &= tf.equal(fault.cause, "")
+    return whole, Fault(
+        tf.where(miscounted, header_lines, fault.line), tf.where(miscounted, grammar.WRONG_COUNT, fault.cause)
+    )
+
+
+def _decode(lines: tf.Tensor, line_numbers: tf.Tensor, options: DecodeOptions) -> tuple[Rows, Fault]:
+    rows, fault = parsing.parse(lines, line_numbers, options.max_index)
+    rows, fault = tidying.tidy(rows, fault, options.max_index, options.repeated_indices)
+    for part in rows:
+        part.set_shape([None])
+    return rows, fault
+
+
+def _declared_rows(contents: tf.Tensor) -> tf.Tensor:
+    """The number of rows that a count header declares, int64[1], or int64[0] if there is none."""
+    opening = tf.strings.substr(tf.reshape(contents, [1]), 0, 256)
+    count = tf.strings.regex_replace(opening, rf"^(?:{grammar.COUNT_HEADER}(?:[\r\n]\C*)?|\C*)$", r"\1", False)
+    return tf.strings.to_number(tf.gather(count, tf.reshape(tf.where(tf.not_equal(count, "")), [-1])), tf.int64)
+
+
+def _next_lines(contents: tf.Tensor, cursor: _Cursor, header_lines: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, _Cursor]:
+    """The next piece's whole lines that are rows, their numbers, and the cursor after them."""
+    wanted = cursor.pending + PIECE_BYTES
+    piece = tf.strings.substr(tf.reshape(contents, [1]), cursor.start, wanted)
+    piece_bytes = tf.cast(tf.squeeze(tf.strings.length(piece)), tf.int64)
+    # The space makes even an empty piece one line, so that there always is a last one.
+    text = " " + tf.strings.regex_replace(piece, "\r\n?", "\n")
+    lines = tf.raw_ops.StringSplit(input=text, delimiter="\n", skip_empty=False).values
+    lengths = tf.cast(tf.strings.length(lines), tf.int64)
+    last_bytes, count = lengths[-1], tf.size(lines, tf.int64)
+    finished = (piece_bytes < wanted) | (last_bytes > limits.MAX_LINE_BYTES)
+
+    numbers = tf.range(cursor.line, cursor.line + count)
+    last_number = cursor.line + count - 1
+    is_row = ~tf.strings.regex_full_match(lines, grammar.BLANK_LINE) | (lengths > limits.MAX_LINE_BYTES)
+    kept = tf.reshape(tf.where(is_row & (numbers > header_lines) & (finished | (numbers < last_number))), [-1])
+
+    # The next piece begins on the last line end, not after it: this piece may have stopped between CR and LF.
+    cursor = _Cursor(
+        start=cursor.start + tf.maximum(piece_bytes - last_bytes - 1, 0),
+        pending=last_bytes,
+        line=tf.maximum(last_number - tf.cast(~finished | tf.equal(last_bytes, 0), tf.int64), cursor.line),
+        rows=cursor.rows + tf.size(kept, tf.int64),
+        finished=finished,
+    )
+    return tf.gather(lines, kept), tf.gather(numbers, kept), cursor
+
+
+def _empty_list(like: tf.Tensor) -> tf.Tensor:
+    # A `tf.TensorArray` is the same list, at several times the cost of tracing.
+    return tf.raw_ops.EmptyTensorList(element_shape=-1, max_num_elements=-1, element_dtype=like.dtype)
+
+
+def _concatenate(pieces: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    whole = tf.raw_ops.TensorListConcat(input_handle=pieces, element_dtype=like.dtype).tensor
+    whole.set_shape(tf.TensorShape([None]).concatenate(like.shape[1:]))
+    return whole

@@ -1,0 +1,78 @@
+"""What an svmlight line may look like, and why one does not, as RE2 patterns.
+
+RE2 matches in linear time, so no input can make validation slow. `\\C` is any byte, valid UTF-8 or not.
+"""
+
+from program_logic.data import limits
+
+# A byte-order mark is a space like any other: joined files carry one in the middle.
+SPACE = "(?:[ \t\f\v]|\u00a0|\ufeff)"
+BLANK_LINE = rf"{SPACE}*(?:#\C*)?"
+# Rows, features and labels, as the extreme classification sets begin.
+COUNT_HEADER = rf"{SPACE}*(\d{{1,18}}){SPACE}+\d+{SPACE}+\d+{SPACE}*"
+WRONG_COUNT = "three whole numbers make a count header, but the file has another number of rows; correct or remove it"
+
+INT64_DIGITS = 18  # Every number of this many digits fits.
+SURPLUS_DECIMALS = r"(\.\d{20})\d+"
+HAS_LONG_NUMBER = rf"\C*[\d.eE+-]{{{limits.MAX_NUMBER_CHARACTERS + 1}}}\C*"
+QID = "qid:[^\\x00-\\x20:\u00a0\ufeff]+"
+
+_NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+_WHOLE = r"[+-]?\d+(?:\.0*)?"
+_LABELS = rf"(?:{_NUMBER}|{_WHOLE}(?:{SPACE}*,{SPACE}*{_WHOLE})+)"
+_SHORT_INDEX = rf"\d{{1,{INT64_DIGITS}}}"
+_SHORT_NUMBER = r"[+-]?(?:\d(?:\.\d{0,20})?(?:[eE][+-]?\d{1,3})?|\d{1,12}(?:\.\d{0,17})?)"
+
+# The commonest lines, which can be converted just as they are.
+PLAIN_LINE = (
+    rf"[ \t]*(?:{_SHORT_NUMBER}|\d{{1,9}}(?:,\d{{1,9}})+|{_SHORT_INDEX}:{_SHORT_NUMBER})?"
+    rf"(?:[ \t]+{_SHORT_INDEX}:{_SHORT_NUMBER})*\s*"
+)
+
+NOT_FINITE = "a value is not a finite number within the range of float32"
+LABEL_NOT_FINITE = "the label is not a finite number within the range of float32"
+LOOKS_LIKE_CSV = "this looks like CSV, not svmlight (label index:value index:value ...)"
+
+
+def index_too_high(max_index: int | None) -> str:
+    if max_index is None:
+        return "an index does not fit in 64 bits"
+    advice = "raise --num_features, or fold" if max_index < limits.MAX_INDEX else "whatever --num_features says; fold"
+    return f"an index is above {max_index}, the highest allowed: {advice} large indices with --hash_buckets"
+
+
+def valid_words(max_index: int | None) -> str:
+    """One or more words that can begin a line, each followed by spaces."""
+    pair = rf"{_any_index() if max_index is None else _SHORT_INDEX}:{_NUMBER}{SPACE}+"
+    return rf"{SPACE}*(?:(?:{_LABELS}{SPACE}+)?{QID}{SPACE}+|{_LABELS}{SPACE}+|{pair})(?:{pair})*"
+
+
+def diagnoses(max_index: int | None) -> list[tuple[str, str]]:
+    """(pattern, cause) for an invalid line whose `valid_words` were replaced by `#`. The first match holds."""
+    text = r"[^\x00-\x08\x0e-\x1f]*"
+    not_finite = rf"[+-]?(?i:nan|inf|infinity)\s{text}"
+    rules = [
+        ("#", f"a number is longer than the limit of {limits.MAX_NUMBER_CHARACTERS} characters"),
+        (rf"{text}[\r\n]{text}", "one example holds several lines"),
+        (r"[^:\x00-\x08]*[,;][^:\x00-\x08]*", LOOKS_LIKE_CSV),
+        (rf"[\"']{text}", "the line begins with a quotation mark, not a label; save the file as plain text"),
+        (rf"#?qid:{text}", "a qid needs a value without colons, and stands once, straight after the label"),
+        (rf"#?\d+:[^\s,;]*[,;]{text}", "a value holds a comma or semicolon; write 0.5, with spaces between pairs"),
+        (rf"#?\d+:{not_finite}", NOT_FINITE),
+        (rf"#?\d+:(?:\s|[^\s:]*:){text}", "an index:value pair has no value, or no space after it"),
+        (rf"#?\d+:{_NUMBER}{SPACE}{text}", index_too_high(max_index)),
+        (rf"#?\d+:{text}", "a value is not a number"),
+        (rf"#?[^\s:,]*:{text}", "an index is not a whole number of 0 or more"),
+        (rf"#{text}", "expected an index:value pair"),
+        (not_finite, LABEL_NOT_FINITE),
+        (rf"\S*,{text}", "a list of labels must be whole numbers with commas between them, and a space after it"),
+        (text, "the label is not a number"),
+    ]
+    return [*rules, (r"\C*", "this is not UTF-8 text; save it as UTF-8, or unpack it if it is an archive")]
+
+
+def _any_index() -> str:
+    """The whole numbers below 2**64."""
+    top = str(2**64 - 1)
+    lower = [rf"{top[:at]}[0-{int(digit) - 1}]\d{{{len(top) - at - 1}}}" for at, digit in enumerate(top) if int(digit)]
+    return rf"(?:\d{{1,{len(top) - 1}}}|{'|'.join(lower)}|{top})"

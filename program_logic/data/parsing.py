@@ -1,0 +1,122 @@
+"""From lines to numbers. Every line is validated first, since TensorFlow's conversion errors quote the data."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from program_logic.data import grammar, limits
+from program_logic.data.rows import Fault, Rows, no_fault
+
+
+class _Checked(NamedTuple):
+    """The lines before the first invalid one, taken apart."""
+
+    numbers: tf.Tensor  # string[rows]: labels and pairs, each short enough to convert.
+    qids: tf.Tensor
+    comments: tf.Tensor
+    lines: tf.Tensor
+
+
+def parse(lines: tf.Tensor, line_numbers: tf.Tensor, max_index: int | None) -> tuple[Rows, Fault]:
+    """The rows before the first malformed line, with their numbers as written, and what is wrong with that line."""
+    short = tf.strings.length(lines) <= limits.MAX_LINE_BYTES
+
+    def as_they_are() -> tuple[_Checked, Fault]:
+        absent = tf.fill(tf.shape(lines), "")
+        return _Checked(lines, absent, absent, line_numbers), no_fault()
+
+    checked, fault = tf.cond(
+        tf.reduce_all(short & tf.strings.regex_full_match(lines, grammar.PLAIN_LINE)),
+        as_they_are,
+        lambda: _take_apart(lines, line_numbers, short, max_index),
+    )
+    return _convert(checked, wide=max_index is None), fault
+
+
+def _take_apart(
+    lines: tf.Tensor, line_numbers: tf.Tensor, short: tf.Tensor, max_index: int | None
+) -> tuple[_Checked, Fault]:
+    """Handles all that `grammar.PLAIN_LINE` leaves out. Patterns capture little: RE2 is slow at that."""
+    replace, length = tf.strings.regex_replace, tf.strings.length
+    words = replace(lines, r"#\C*", "")
+    comments = tf.strings.strip(tf.strings.substr(lines + " ", length(words) + 1, _all(lines, -1)))
+    words = replace(tf.strings.strip(words), ":[ \t]+", ":") + " "
+
+    numbers = replace(words, grammar.QID, "", replace_global=False)
+    qid_lengths = tf.maximum(length(words) - length(numbers) - len("qid:"), 0)
+    qids = tf.strings.substr(replace(words, "^[^q:]*(?:qid:)?", "", replace_global=False), _all(lines, 0), qid_lengths)
+    numbers = replace(numbers, grammar.SURPLUS_DECIMALS, r"\1")
+
+    valid = tf.strings.regex_full_match(words, f"{grammar.SPACE}*|{grammar.valid_words(max_index)}")
+    valid &= short & ~tf.strings.regex_full_match(numbers, grammar.HAS_LONG_NUMBER)
+    bad = tf.where(~valid)[:1]
+    cause = tf.where(tf.gather(short, bad), _diagnose(tf.gather(words, bad), max_index), limits.LINE_TOO_LONG)
+    fault = Fault(tf.reduce_sum(tf.gather(line_numbers, bad)), tf.strings.reduce_join(cause))
+
+    count = tf.minimum(tf.shape(lines, tf.int64), tf.reduce_min(bad))
+    start = tf.zeros_like(count)
+    return _Checked(*(tf.slice(part, start, count) for part in (numbers, qids, comments, line_numbers))), fault
+
+
+def _all(lines: tf.Tensor, value: int) -> tf.Tensor:
+    return tf.fill(tf.shape(lines), value)
+
+
+def _diagnose(invalid: tf.Tensor, max_index: int | None) -> tf.Tensor:
+    patterns, causes = zip(*grammar.diagnoses(max_index), strict=True)
+    rest = tf.strings.regex_replace(invalid, f"^{grammar.valid_words(max_index)}", "#", replace_global=False)
+    matches = tf.stack([tf.strings.regex_full_match(rest, pattern) for pattern in patterns], axis=-1)
+    return tf.gather(tf.constant(causes), tf.argmax(matches, axis=-1))
+
+
+def _convert(checked: _Checked, wide: bool) -> Rows:
+    """Finds the numbers by their byte offsets, which takes a third of the time that splitting strings does."""
+    text = tf.strings.join([" ", tf.strings.reduce_join(checked.numbers, separator=" "), " "])
+    line_bounds = tf.cumsum(tf.pad(tf.cast(tf.strings.length(checked.numbers) + 1, tf.int64), [[1, 0]]))
+    codes = tf.io.decode_raw(text, tf.int8)  # Signed, so that the bytes of non-ASCII spaces are below " ".
+    in_word = (codes > ord(" ")) & tf.not_equal(codes, ord(","))
+    edges = _positions(tf.not_equal(in_word, tf.roll(in_word, 1, 0)))  # Each word's start, then its end.
+    colons = _positions(tf.equal(codes, ord(":")))
+
+    # The words of a row are its labels, then one for each colon.
+    word_bounds = tf.searchsorted(edges, line_bounds, side="right") // 2
+    pair_bounds = tf.searchsorted(colons, line_bounds)
+    row_lengths = pair_bounds[1:] - pair_bounds[:-1]
+    first_words, last_words = word_bounds[:-1], word_bounds[1:]
+    first_pairs = last_words - row_lengths
+    spans = tf.reshape(edges, [-1, 2])
+
+    def starts_and_ends(first: tf.Tensor, last: tf.Tensor) -> list[tf.Tensor]:
+        words = tf.raw_ops.RaggedRange(starts=first, limits=last, deltas=1).rt_dense_values
+        return tf.unstack(tf.gather(spans, words), num=2, axis=1)
+
+    label_starts, label_ends = starts_and_ends(first_words, first_pairs)
+    starts, ends = starts_and_ends(first_pairs, last_words)
+    return Rows(
+        indices=_wide_indices(text, codes, starts, colons) if wide else _numbers(text, starts, colons, tf.int64),
+        values=_numbers(text, colons + 1, ends, tf.float32),
+        row_lengths=row_lengths,
+        labels=_numbers(text, label_starts, label_ends, tf.float64),
+        label_counts=first_pairs - first_words,
+        qids=checked.qids,
+        comments=checked.comments,
+        lines=checked.lines,
+    )
+
+
+def _positions(mask: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tf.where(mask), [-1])
+
+
+def _numbers(text: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.strings.to_number(tf.strings.substr(text, starts, ends - starts), dtype)
+
+
+def _wide_indices(text: tf.Tensor, codes: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+    """Unsigned 64-bit numbers, as the int64 with the same bits. TensorFlow converts only signed ones."""
+    tails = tf.maximum(starts, ends - grammar.INT64_DIGITS)
+    head = 0
+    for place in (2, 1):
+        digit = tf.cast(tf.gather(codes, tf.maximum(tails - place, starts)), tf.int64) - ord("0")
+        head = 10 * head + digit * tf.cast(tails - place >= starts, tf.int64)
+    return head * 10**grammar.INT64_DIGITS + _numbers(text, tails, ends, tf.int64)

@@ -1,0 +1,73 @@
+"""Decoded rows, and faults as values, so that a graph can report a bad file and go on to the next."""
+
+import functools
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from program_logic import errors
+from program_logic.data import grammar
+
+
+class Rows(NamedTuple):
+    """Examples end to end, whatever the task: a row has no label, one, or many."""
+
+    indices: tf.Tensor  # int64[nnz], ascending within a row and without repeats.
+    values: tf.Tensor  # float32[nnz], finite and not 0.
+    row_lengths: tf.Tensor  # int32[rows]
+    labels: tf.Tensor  # float64[sum(label_counts)], without repeats within a row.
+    label_counts: tf.Tensor  # int32[rows]
+    qids: tf.Tensor  # string[rows], "" where absent.
+    comments: tf.Tensor  # string[rows], without the `#` and outer spaces; "" where absent.
+    lines: tf.Tensor  # int64[rows], counted from 1.
+
+
+class Fault(NamedTuple):
+    """Where and why a file cannot be read. The cause quotes none of the file."""
+
+    line: tf.Tensor  # int64[]; 0 means the file as a whole.
+    cause: tf.Tensor  # string[]; "" means that there is no fault.
+
+
+def no_fault() -> Fault:
+    return Fault(tf.constant(0, tf.int64), tf.constant(""))
+
+
+def first_fault(*faults: Fault) -> Fault:
+    """The fault on the earliest line, if there is any; of several on that line, the one given first."""
+
+    def earlier(one: Fault, other: Fault) -> Fault:
+        other_wins = tf.not_equal(other.cause, "") & (tf.equal(one.cause, "") | tf.less(other.line, one.line))
+        return Fault(tf.where(other_wins, other.line, one.line), tf.where(other_wins, other.cause, one.cause))
+
+    return functools.reduce(earlier, faults) if faults else no_fault()
+
+
+def describe_fault(path: tf.Tensor | str, fault: Fault) -> tf.Tensor:
+    """`PATH:LINE: cause`, or `PATH: cause` for the file as a whole; elementwise."""
+    line = tf.where(tf.greater(fault.line, 0), ":" + tf.strings.as_string(fault.line), "")
+    return tf.strings.join([path, line, ": ", fault.cause])
+
+
+def assert_no_fault(path: tf.Tensor | str, fault: Fault) -> tf.Operation:
+    """Fails with the first of one or many faults, marked so that `errors.data_error_in` finds it."""
+    bad = tf.reshape(tf.not_equal(fault.cause, ""), [-1])
+    text = tf.reshape(describe_fault(path, fault), [-1])
+    first = tf.strings.reduce_join(tf.gather(text, tf.where(bad)[:1]))
+    message = tf.strings.join([errors.FAULT_START, first, errors.FAULT_END])
+    # The bare op: `tf.debugging.Assert` wraps it in a conditional, which is slow to trace.
+    return tf.raw_ops.Assert(condition=tf.logical_not(tf.reduce_any(bad)), data=[message])
+
+
+def label_faults(rows: Rows) -> Fault:
+    """The first row that does not have exactly one label."""
+    causes = [
+        "the row has no label",
+        "the row has several labels; if that is meant, use --task=multilabel",
+        f"{grammar.LOOKS_LIKE_CSV}; if these are lists of labels, use --task=multilabel",
+    ]
+    row = tf.where(tf.not_equal(rows.label_counts, 1))[:1]
+    several = tf.gather(rows.label_counts, row) > 1
+    kind = tf.where(several, tf.where(tf.gather(rows.row_lengths, row) > 0, 1, 2), 0)
+    # Reducing one element or none gives that element, or the 0 and "" that mean no fault.
+    return Fault(tf.reduce_sum(tf.gather(rows.lines, row)), tf.strings.reduce_join(tf.gather(causes, kind)))
