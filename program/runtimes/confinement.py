@@ -71,7 +71,7 @@ class Sandbox:
             with theirs:
                 process = subprocess.Popen(
                     self._command(),
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=log or (None if self.keep_log else subprocess.DEVNULL),
                     env=_environment(),

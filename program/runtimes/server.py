@@ -8,9 +8,12 @@ import asyncio
 import contextlib
 import logging
 import os
+import secrets
 import socket
 import ssl
 import struct
+import threading
+from collections.abc import Iterator
 from typing import NoReturn
 
 from program.runtimes.confinement import Sandbox
@@ -35,6 +38,35 @@ async def serve(listener: socket.socket, sandbox: Sandbox, tls: ssl.SSLContext |
                 await asyncio.sleep(0.1)
             else:
                 callers.create_task(_attend(caller, address[0] if tls else "a local caller", sandbox, tls))
+
+
+@contextlib.contextmanager
+def serving_in_background(sandbox: Sandbox) -> Iterator[str]:
+    """A worker on a thread of this process, for this user alone. Gives its gRPC target.
+
+    Even `kill -9` leaves nothing: the engine dies with that thread, and an abstract socket has no file.
+    """
+    name = f"fedlight-{secrets.token_hex(16)}"
+    with socket.socket(socket.AF_UNIX) as listener, contextlib.closing(asyncio.new_event_loop()) as loop:
+        listener.bind(f"\0{name}")
+        listener.listen()
+        thread = threading.Thread(target=loop.run_forever, name="worker", daemon=True)
+        thread.start()
+        try:
+            asyncio.run_coroutine_threadsafe(sandbox.check(), loop).result()
+            asyncio.run_coroutine_threadsafe(serve(listener, sandbox), loop)
+            yield f"unix-abstract:{name}"
+        finally:
+            asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), loop).result()
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+
+
+async def _cancel_other_tasks() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
 
 
 async def _attend(caller: socket.socket, name: str, sandbox: Sandbox, tls: ssl.SSLContext | None) -> None:

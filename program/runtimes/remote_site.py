@@ -1,0 +1,149 @@
+"""A `Site` on a TFF worker. What it computes stays there, as handles, until it is fetched."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import tensorflow_federated as tff
+
+from program.runtimes.connection import Connection, Endpoint, RemoteValue
+
+Value = Any  # Nested tuples that follow a TFF type, of numpy values and handles.
+
+_LARGE_BYTES = 1 << 16
+
+
+class Traffic(NamedTuple):
+    """Bytes of messages, without the framing of HTTP/2 and TLS."""
+
+    sent: int = 0
+    received: int = 0
+
+
+@attrs.frozen(eq=False)
+class Handle:
+    """The tensor at `path` in a value that is on the worker."""
+
+    root: RemoteValue
+    path: tuple[int, ...]
+
+
+def handles(root: RemoteValue) -> Value:
+    """`root` as nested tuples of handles. This costs no message: parts are selected when they are used."""
+
+    def nest(value_type: tff.Type, path: tuple[int, ...]) -> Value:
+        if isinstance(value_type, tff.StructType):
+            return tuple(nest(element, (*path, i)) for i, element in enumerate(value_type))
+        return Handle(root, path)
+
+    return nest(root.type_signature, ())
+
+
+class RemoteSite:
+    """One worker. Several threads may use it at once, which is how a local worker fills its cores."""
+
+    def __init__(self, endpoint: Endpoint):
+        self.endpoint, self.traffic = endpoint, Traffic()
+        self._connection: Connection | None = None
+        self._uploads: dict[int, tuple[np.ndarray, RemoteValue]] = {}
+        self._upload_lock, self._traffic_lock = threading.Lock(), threading.Lock()
+
+    @property
+    def connection(self) -> Connection:
+        assert self._connection is not None, "Call connect() first."
+        return self._connection
+
+    def connect(self) -> None:
+        """Makes sure of a working connection. Call it between invocations, since a new one has none of the handles."""
+        if self._connection is None or self._connection.broken:
+            self.close()
+            self._connection = Connection(self.endpoint, self._count)
+
+    def call(self, computation: tff.framework.CompiledComputation, argument: Value | None) -> Value:
+        parameter = computation.type_signature.parameter
+        return handles(
+            self.connection.call(computation, None if parameter is None else self._place(argument, parameter))
+        )
+
+    def fetch(self, value: Value) -> Value:
+        if _is_local(value):
+            return value
+        if whole := _whole(value):
+            return _plain(self.connection.compute(self._select(*whole)))
+        remote = [leaf for leaf in _leaves(value) if isinstance(leaf, Handle)]
+        selected = self.connection.struct([self._select(leaf.root, leaf.path) for leaf in remote])
+        return _fill(value, iter(self.connection.compute(selected)))
+
+    def forget_uploads(self) -> None:
+        """Lets go of the arrays of an invocation that has ended."""
+        self._uploads.clear()
+
+    def close(self) -> None:
+        self.forget_uploads()
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _place(self, value: Value, value_type: tff.Type) -> RemoteValue:
+        """`value` as one value on the worker, in as few messages as its mix of handles and arrays allows."""
+        if whole := _whole(value):
+            return self._select(*whole)
+        if _is_large(value):
+            with self._upload_lock:  # The threads get the same broadcast arrays: one sends them for all.
+                if id(value) not in self._uploads:
+                    self._uploads[id(value)] = value, self.connection.value(value, value_type)
+                return self._uploads[id(value)][1]
+        if _is_local(value) and not any(map(_is_large, _leaves(value))):
+            return self.connection.value(value, value_type)
+        return self.connection.struct([self._place(*part) for part in zip(value, value_type, strict=True)])
+
+    def _select(self, root: RemoteValue, path: tuple[int, ...]) -> RemoteValue:
+        for index in path:
+            root = self.connection.select(root, index)
+        return root
+
+    def _count(self, sent: int, received: int) -> None:
+        with self._traffic_lock:
+            self.traffic = Traffic(self.traffic.sent + sent, self.traffic.received + received)
+
+
+def _whole(value: Value) -> tuple[RemoteValue, tuple[int, ...]] | None:
+    """The root and path of the one remote value that `value` is, all of it and in order, if there is one."""
+    if isinstance(value, Handle):
+        return value.root, value.path
+    if not isinstance(value, tuple) or not value or not (first := _whole(value[0])) or not first[1]:
+        return None
+    root, path = first[0], first[1][:-1]
+    struct_type = root.type_signature
+    for index in path:
+        struct_type = struct_type[index]
+    same = len(value) == len(struct_type) and all(_whole(part) == (root, (*path, i)) for i, part in enumerate(value))
+    return (root, path) if same else None
+
+
+def _leaves(value: Value) -> Iterator[Value]:
+    if isinstance(value, tuple):
+        for part in value:
+            yield from _leaves(part)
+    else:
+        yield value
+
+
+def _is_local(value: Value) -> bool:
+    return not any(isinstance(leaf, Handle) for leaf in _leaves(value))
+
+
+def _is_large(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes >= _LARGE_BYTES
+
+
+def _fill(value: Value, fetched: Iterator[Value]) -> Value:
+    if isinstance(value, tuple):
+        return tuple(_fill(part, fetched) for part in value)
+    return next(fetched) if isinstance(value, Handle) else value
+
+
+def _plain(value: Any) -> Value:
+    return tuple(map(_plain, value)) if isinstance(value, tff.structure.Struct) else value
