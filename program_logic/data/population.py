@@ -1,0 +1,118 @@
+"""Which clients there are, from a folder, a glob, one file or a manifest."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from program_logic import errors
+from program_logic.data import manifest
+
+log = logging.getLogger("fedlight")
+
+_MOST_NAMES_SHOWN = 10
+_NOT_A_CLIENT = re.compile(
+    r"""
+      \..* | .*~ | ~\$.* | \#.*\#                                      # Hidden files, and editors' leftovers.
+    | thumbs\.db | desktop\.ini | icon\r | _success | _(committed|started)_\d+    # Left by file managers and Spark.
+    | (read_?me[^.]*|licen[cs]e|copying|notice|changelog|authors|citation|makefile|manifest|(md5|sha\d+|check)sums?)
+      (\.txt)?
+    | .*\.(md|rst|pdf|html?|docx?|xlsx?|ods|csv|tsv|json|ya?ml|toml|py|ipynb|sh|log|png|jpe?g
+           |crc|md5|sha\d+|bak|orig|swp|tmp|zip|7z|tgz|tar(\.\w+)?|query|group|weight)
+    """,
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
+
+
+@attrs.frozen
+class Client:
+    """One svmlight file. `size` is in bytes as stored, and None when the file is out of sight."""
+
+    id: str
+    path: str
+    site: str | None = None
+    size: int | None = None
+
+
+def list_clients(data: str | os.PathLike, local: bool = True) -> tuple[Client, ...]:
+    """The clients that `data` names, sorted by id. Logs what it leaves out.
+
+    Args:
+      data: A folder with a file for each client, a glob, one file, or a manifest.
+      local: False if `data` is a manifest of paths on other hosts. They are kept as written, and not checked.
+    """
+    data = os.path.expanduser(data)
+    if os.path.isfile(data) and manifest.is_manifest(data):
+        clients = _from_manifest(data, local)
+    elif not local:
+        raise errors.UserError(f"{data} is not a manifest: a CSV file with the columns client_id, path and site")
+    elif os.path.isdir(data):
+        clients = _from_files([os.path.join(data, name) for name in os.listdir(data)], data)
+    elif os.path.isfile(data):
+        clients = [_local_client(os.path.basename(data), data)]
+    elif os.path.exists(data):
+        raise errors.UserError(f"{data} is a pipe or device; a client is read many times, so save it as a file")
+    elif matches := glob.glob(data, recursive=True):
+        clients = _from_files(matches, data)
+    else:
+        raise errors.UserError(f"{data} {'matches no file' if glob.escape(data) != data else 'does not exist'}")
+    if not clients:
+        raise errors.UserError(f"{data} holds no clients")
+    return tuple(sorted(clients, key=lambda client: client.id))
+
+
+def clients_from_names(names: Iterable[str], site: str) -> tuple[Client, ...]:
+    """The clients among the files that a site listed in one folder, by the rules and with the ids of a local one."""
+    paths = _without_bystanders(list(names), folders=set(), source=f"site {site}")
+    return tuple(sorted((Client(os.path.basename(path), path, site) for path in paths), key=lambda client: client.id))
+
+
+def _from_files(paths: list[str], data: str) -> list[Client]:
+    """An id is the path from the deepest folder that holds all the files, so it survives a move."""
+    folders = {path for path in paths if not os.path.isfile(path) and os.path.exists(path)}
+    files = {os.path.abspath(path) for path in _without_bystanders(paths, folders, data)}
+    if folders and not files:
+        raise errors.UserError(f"{data} holds no clients, but folders such as {min(folders)}: name one, or use a glob")
+    root = os.path.commonpath(list({os.path.dirname(path) for path in files})) if files else ""
+    return [_local_client(path.removeprefix(root).lstrip(os.sep), path) for path in files]
+
+
+def _without_bystanders(paths: list[str], folders: set[str], source: str) -> list[str]:
+    left_out = folders | {path for path in paths if _NOT_A_CLIENT.fullmatch(os.path.basename(path))}
+    if left_out:
+        names = sorted(os.path.basename(path.rstrip(os.sep)) + os.sep * (path in folders) for path in left_out)
+        log.info("Left out of %s, as not clients: %s", source, _some(names))
+    return [path for path in paths if path not in left_out]
+
+
+def _from_manifest(path: str, local: bool) -> list[Client]:
+    entries = manifest.read_manifest(path)
+    if not local:
+        return [Client(entry.client_id, entry.path, entry.site or None) for entry in entries]
+    clients, missing = [], []
+    for entry in entries:
+        spellings = os.path.expanduser(entry.path), entry.path.replace("\\", "/")  # Windows writes backslashes.
+        found = next(filter(os.path.isfile, (os.path.join(os.path.dirname(path), each) for each in spellings)), None)
+        if found:
+            clients.append(_local_client(entry.client_id, found, entry.site or None))
+        else:
+            missing.append(f"{path}:{entry.line}: there is no file {entry.path}")
+    if missing:
+        raise errors.DataError(_some(missing, "\n") + "\nA relative path starts at the manifest's folder.")
+    return clients
+
+
+def _local_client(client_id: str, path: str, site: str | None = None) -> Client:
+    try:
+        size = os.path.getsize(path)
+    except OSError:  # A broken link is a bad client, which reading reports, and not an absent one.
+        size = None
+    return Client(client_id, os.path.abspath(path), site, size)
+
+
+def _some(names: Sequence[str], separator: str = ", ") -> str:
+    more = len(names) - _MOST_NAMES_SHOWN
+    return separator.join([*names[:_MOST_NAMES_SHOWN], *([f"and {more} more"] if more > 0 else [])])

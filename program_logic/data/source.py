@@ -1,0 +1,176 @@
+"""The federated data source: it yields paths, and the client-placed computation opens them."""
+
+import functools
+import heapq
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+import tensorflow_federated as tff
+
+from program_logic import errors
+from program_logic.data import client_data, population
+from program_logic.data.population import Client
+
+_GROUP_CLIENTS, _GROUP_BYTES = 512, 64 * 2**20
+_CLIENT_OVERHEAD_BYTES = 4096  # What even an empty client costs, as so much text.
+_ITERATOR_HEADER = struct.Struct("!Q?")  # The position, and whether the iterator yields ids.
+
+
+class SvmlightDataSource(tff.program.FederatedDataSource):
+    """Seeded cohorts of svmlight clients, as `{string[?]}@CLIENTS`: a TFF client is a site with a vector of paths.
+
+    A cohort depends only on the seed, the number of earlier selections and the sorted ids, so it is the same in
+    every layout and wherever the files lie.
+
+    Args:
+      clients: What `population.list_clients` takes (a folder, glob, file or manifest), or what it gives.
+      seed: Fixes the cohorts.
+      sites: The layout. None: one client at each site. A number: that many sites, balanced by file size.
+        Names: a site for each, in that order, with the clients whose `site` it is. A site may get no client.
+    """
+
+    def __init__(
+        self, clients: Sequence[Client] | str | os.PathLike, seed: int = 0, sites: int | Sequence[str] | None = None
+    ):
+        if isinstance(clients, str | os.PathLike):
+            clients = population.list_clients(clients)
+        if not clients or (sites is not None and (sites < 1 if isinstance(sites, int) else not sites)):
+            raise ValueError("A data source needs at least one client and one site.")
+        self.clients = tuple(sorted(clients, key=lambda client: (client.id, client.site or "")))
+        self.seed = int(seed)
+        self.sites = sites if sites is None or isinstance(sites, int) else tuple(sites)
+        self._paths = np.array([os.fsencode(client.path) for client in self.clients], object)
+        self._costs = np.array([(client.size or 0) + _CLIENT_OVERHEAD_BYTES for client in self.clients])
+        self._homes = _homes(self.clients, self.sites if isinstance(self.sites, tuple) else ())
+
+    @property
+    def federated_type(self) -> tff.FederatedType:
+        return tff.FederatedType(tff.TensorType(np.str_, [None]), tff.CLIENTS)
+
+    def iterator(self) -> "SvmlightIterator":
+        return SvmlightIterator(self)
+
+    def arrange(self, positions: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+        """The paths of `clients[positions]`, a vector of bytes for each site."""
+        chosen = np.asarray(positions, np.int64)
+        if self.sites is None:
+            return list(self._paths[chosen, np.newaxis])
+        if isinstance(self.sites, int):
+            count, homes = self.sites, _balance(self._costs[chosen], self.sites)
+        else:
+            count, homes = len(self.sites), self._homes[chosen]
+        return [self._paths[chosen[homes == site]] for site in range(count)]
+
+    def everyone(self) -> Iterator[list[np.ndarray]]:
+        """All clients once, arranged, in groups that are small enough to hold in memory and keep every site busy."""
+        fewest = self.sites if isinstance(self.sites, int) else 1
+        group: list[int] = []
+        cost = 0
+        for position in _in_turns(self._homes):
+            if len(group) >= fewest and (len(group) >= _GROUP_CLIENTS or cost + self._costs[position] > _GROUP_BYTES):
+                yield self.arrange(group)
+                group, cost = [], 0
+            group.append(position)
+            cost += self._costs[position]
+        yield self.arrange(group)
+
+    def client_data(
+        self, num_features: int, num_labels: int | None = None, repeated_indices: str = "error"
+    ) -> tff.simulation.datasets.ClientData:
+        """The clients as datasets of dense rows, for stock TFF processes. See `client_data.SvmlightClientData`."""
+        return client_data.SvmlightClientData(self.clients, num_features, num_labels, repeated_indices)
+
+    def client_ids(self) -> tff.program.FederatedDataSource:
+        """The same cohorts as `{string}@CLIENTS` of ids, which is what `client_data().dataset_computation` takes."""
+        return _IdSource(self)
+
+    def __deepcopy__(self, memo: object) -> "SvmlightDataSource":
+        return self  # It never changes.
+
+    @functools.cached_property
+    def _serialised(self) -> bytes:
+        clients = [attrs.astuple(client, recurse=False) for client in self.clients]
+        return zlib.compress(json.dumps([clients, self.seed, self.sites]).encode(), level=1)
+
+
+@attrs.frozen
+class _IdSource(tff.program.FederatedDataSource):
+    source: SvmlightDataSource
+
+    @property
+    def federated_type(self) -> tff.FederatedType:
+        return self.iterator().federated_type
+
+    def iterator(self) -> "SvmlightIterator":
+        return SvmlightIterator(self.source, yields_ids=True)
+
+
+@attrs.define(eq=False)
+class SvmlightIterator(tff.program.FederatedDataSourceIterator):
+    """Cohorts drawn uniformly, without replacement within each. Its whole state is `position`, the number drawn."""
+
+    source: SvmlightDataSource
+    position: int = 0
+    yields_ids: bool = False
+
+    @property
+    def federated_type(self) -> tff.FederatedType:
+        return tff.FederatedType(np.str_, tff.CLIENTS) if self.yields_ids else self.source.federated_type
+
+    def select(self, k: int | None = None) -> list:
+        """The next cohort, of `k` clients, or of all if there are no more than that or `k` is None."""
+        if k is not None and k < 1:
+            raise ValueError(f"A cohort needs at least one client, not {k}.")
+        clients = self.source.clients
+        random = np.random.default_rng([self.position, self.source.seed % 2**64])
+        cohort = np.sort(random.choice(len(clients), min(k or len(clients), len(clients)), replace=False))
+        self.position += 1
+        return [clients[position].id for position in cohort] if self.yields_ids else self.source.arrange(cohort)
+
+    def at(self, position: int) -> "SvmlightIterator":
+        """An iterator that has made `position` selections."""
+        return attrs.evolve(self, position=int(position))
+
+    def to_bytes(self) -> bytes:
+        return _ITERATOR_HEADER.pack(self.position, self.yields_ids) + self.source._serialised
+
+    @classmethod
+    def from_bytes(cls, buffer: bytes) -> "SvmlightIterator":
+        clients, seed, sites = json.loads(zlib.decompress(buffer[_ITERATOR_HEADER.size :]))
+        source = SvmlightDataSource([Client(*fields) for fields in clients], seed, sites)
+        return cls(source, *_ITERATOR_HEADER.unpack_from(buffer))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SvmlightIterator) and self.to_bytes() == other.to_bytes()
+
+
+def _homes(clients: Sequence[Client], names: tuple[str, ...]) -> np.ndarray:
+    """Each client's place in `names`; all 0 if there are none."""
+    places: dict[str | None, int] = {name: place for place, name in enumerate(names)}
+    for client in clients if names else ():
+        if client.site not in places:
+            where = f"is at the site {client.site!r}" if client.site else "has no site"
+            raise errors.UserError(f"client {client.id!r} {where}, but the sites are {', '.join(names)}")
+    return np.array([places.get(client.site, 0) for client in clients])
+
+
+def _balance(costs: np.ndarray, sites: int) -> np.ndarray:
+    """A site for each cost: from the largest down, the one with the least so far."""
+    loads = [(0, site) for site in range(sites)]
+    homes = [0] * len(costs)
+    for client, cost in sorted(enumerate(costs.tolist()), key=lambda pair: -pair[1]):
+        load, homes[client] = loads[0]
+        heapq.heapreplace(loads, (load + cost, homes[client]))
+    return np.array(homes, np.int64)
+
+
+def _in_turns(homes: np.ndarray) -> list[int]:
+    """All positions: every site's first client, then every site's second, and so on."""
+    by_site = np.argsort(homes, kind="stable")
+    turns = np.arange(len(homes)) - np.searchsorted(homes[by_site], homes[by_site])
+    return by_site[np.argsort(turns, kind="stable")].tolist()
