@@ -28,13 +28,22 @@ def writing(path: StrPath) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing_file(path: StrPath, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A stream whose content becomes `path` if the block ends well. `mode` holds from the first byte."""
+def replacing_path(path: StrPath) -> Iterator[pathlib.Path]:
+    """A name for a new file, which becomes `path` if the block ends well."""
     with _staging(path) as temporary:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
-            yield stream
+        yield temporary
         sync(temporary)
         rename(temporary, path)
+
+
+@contextlib.contextmanager
+def replacing_file(path: StrPath, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A stream whose content becomes `path` if the block ends well. `mode` holds from the first byte."""
+    with (
+        replacing_path(path) as temporary,
+        open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream,
+    ):
+        yield stream
 
 
 @contextlib.contextmanager

@@ -1,0 +1,86 @@
+"""The checkpoint format: one zip file, whose checksums cover all that is read. No pickle, no TensorFlow.
+
+header.json   the format version, and a description of each leaf of the program state
+record        the run's settings and population (see record.py); may be empty
+values        the bytes of the numeric leaves, end to end
+"""
+
+import io
+import json
+import math
+import pathlib
+import zipfile
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+from program.outputs import durable
+from program_logic import errors
+
+FORMAT_VERSION = 1
+_BYTES_AS_TEXT = "latin-1"  # Maps every byte to one character, so JSON can hold it.
+
+
+class DamagedCheckpointError(errors.UserError):
+    """The file is not what was written."""
+
+
+class Checkpoint(NamedTuple):
+    leaves: list[Any]
+    record: bytes
+
+
+def write(path: pathlib.Path, leaves: Sequence[Any], record: bytes) -> None:
+    """Writes NumPy values, bytes, and Python's numbers, strings and None; each reads back with its type."""
+    descriptions = [_describe(leaf) for leaf in leaves]
+    with durable.replacing_file(path, mode=0o600) as stream, zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr("header.json", json.dumps({"format": FORMAT_VERSION, "leaves": descriptions}))
+        archive.writestr("record", record)
+        with archive.open("values", "w", force_zip64=True) as values:
+            for leaf, description in zip(leaves, descriptions, strict=True):
+                if "dtype" in description:
+                    # A view, not a copy: checksum and write then run without the interpreter's lock.
+                    values.write(np.ravel(leaf).view(np.uint8).data)
+
+
+def read(path: pathlib.Path) -> Checkpoint:
+    content = io.BytesIO(path.read_bytes())  # Apart from the parsing: a file that may not be opened is not damaged.
+    try:
+        with zipfile.ZipFile(content) as archive:
+            header = json.loads(archive.read("header.json"))
+            if header["format"] == FORMAT_VERSION:
+                values = io.BytesIO(archive.read("values"))
+                return Checkpoint([_restore(leaf, values) for leaf in header["leaves"]], archive.read("record"))
+    except MemoryError:
+        raise
+    except Exception as error:  # What zipfile raises depends on which byte is wrong.
+        raise DamagedCheckpointError(f"{path} is damaged ({str(error)[:80] or 'it ends early'})") from error
+    raise errors.UserError(
+        f"{path} has checkpoint format {header['format']}, and this version of fedlight reads format {FORMAT_VERSION}."
+    )
+
+
+def _describe(leaf: Any) -> dict[str, Any]:
+    if isinstance(leaf, bytes):
+        return {"bytes": leaf.decode(_BYTES_AS_TEXT)}
+    if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # How TensorFlow returns strings.
+        return {"items": [_describe(item) for item in leaf.flat], "shape": leaf.shape}
+    if isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, str):
+        return {"dtype": str(leaf.dtype), "shape": leaf.shape, "scalar": isinstance(leaf, np.generic)}
+    if leaf is None or isinstance(leaf, int | float | str):
+        return {"value": leaf}
+    raise TypeError(f"A checkpoint cannot hold a {type(leaf).__name__}.")
+
+
+def _restore(description: dict[str, Any], values: io.BytesIO) -> Any:
+    if "bytes" in description:
+        return description["bytes"].encode(_BYTES_AS_TEXT)
+    if "items" in description:
+        return np.array([_restore(item, values) for item in description["items"]], object).reshape(description["shape"])
+    if "dtype" in description:
+        dtype, shape = np.dtype(description["dtype"]), description["shape"]
+        array = np.frombuffer(bytearray(values.read(math.prod(shape) * dtype.itemsize)), dtype).reshape(shape)
+        return array[()] if description["scalar"] else array
+    return description["value"]

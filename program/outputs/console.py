@@ -1,0 +1,66 @@
+"""What the terminal shows while rounds run: a progress bar or, in a log file, a line now and then."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tqdm
+
+log = logging.getLogger("fedlight")
+
+_HEADLINE = ("loss", "accuracy", "auc", "micro_f1", "rmse", "ndcg_at_10", "map", "epsilon")
+_BAR = "Round {n_fmt}/{total_fmt} |{bar}| {desc}"
+
+
+def headline(metrics: Mapping[str, Any]) -> str:
+    """The main metrics, such as "loss 0.3251, accuracy 0.85"."""
+    return ", ".join(f"{name} {metrics[name]:.4g}" for name in _HEADLINE if metrics.get(name) is not None)
+
+
+class Progress:
+    """Shows the first round, the last, and one every few moments; the others cost a look at the clock."""
+
+    def __init__(self, total_rounds: int, bar: tqdm.tqdm | None):
+        self._total = total_rounds
+        self._bar = bar
+        self._interval = 5.0 if bar is None else 0.1
+        self._first: tuple[int, float] | None = None
+        self._next_time = 0.0
+        self._test = ""
+
+    def trained(self, round_number: int, metrics: Mapping[str, Any]) -> None:
+        now = time.monotonic()
+        if now < self._next_time and round_number < self._total:
+            return
+        self._next_time = now + self._interval
+        # Timed from the end of the first round, which also compiles.
+        first_round, first_time = self._first = self._first or (round_number, now)
+        pace = (now - first_time) / max(1, round_number - first_round)
+        left = f"{tqdm.tqdm.format_interval(pace * (self._total - round_number))} left" if pace else ""
+        status = "; ".join(filter(None, (headline(metrics), self._test, left if round_number < self._total else "")))
+        if self._bar is None:
+            log.info("Round %d/%d%s", round_number, self._total, f": {status}" if status else "")
+        else:
+            self._bar.n = round_number
+            self._bar.set_description_str(status)
+
+    def evaluated(self, round_number: int, metrics: Mapping[str, Any]) -> None:
+        scores = {name: value for name, value in metrics.items() if name != "loss"}
+        self._test = f"test {headline(scores).partition(',')[0] or headline(metrics)}"
+
+
+@contextlib.contextmanager
+def showing_progress(done_rounds: int, total_rounds: int) -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield Progress(total_rounds, None)
+        return
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    with (
+        logging_redirect_tqdm([log]),
+        tqdm.tqdm(initial=done_rounds, total=total_rounds, bar_format=_BAR, dynamic_ncols=True) as bar,
+    ):
+        yield Progress(total_rounds, bar)

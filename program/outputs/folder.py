@@ -1,0 +1,148 @@
+"""The output folder: its layout, its lock, and whether a command may go on in it. No TensorFlow.
+
+with open_folder(output_dir) as folder:
+    facts = folder.saved_facts(record, total_rounds)  # None in a new run.
+    if not folder.is_finished(total_rounds):
+        ...  # Import TensorFlow, find the facts if need be, build the process.
+        with open_managers(folder, attrs.evolve(record, facts=facts), ...) as managers:
+            asyncio.run(train_model(..., **managers))
+    print(folder.closing_message())
+"""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import pathlib
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from program.outputs import checkpoint_folder, console, durable, signals
+from program.outputs.record import RunRecord, differences
+from program_logic import errors
+
+log = logging.getLogger("fedlight")
+
+
+class OutputFolder:
+    """A locked folder that is empty or holds one run. summary.json is there exactly when the run is finished."""
+
+    def __init__(self, path: pathlib.Path, stop_request: signals.StopRequest):
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics"
+        self.tensorboard = path / "tensorboard"
+        self.model = path / "model"
+        self.periodic_models = path / "models"
+        self.summary = path / "summary.json"
+        self.report = path / "report.html"
+        self.stop_request = stop_request
+        self.saved_round: int | None = None  # Of the newest good checkpoint when the folder was opened.
+        self.saved_record: RunRecord | None = None
+
+    def saved_facts(self, record: RunRecord, total_rounds: int) -> Mapping[str, Any] | None:
+        """The facts of the run to resume, or None for a new run. Refuses a `record` that is of another run."""
+        if self.saved_record is None or self.saved_round is None:
+            return None
+        found = differences(self.saved_record, record)
+        if total_rounds < self.saved_round:
+            found.append(f"--total_rounds is {total_rounds}, and the run has reached round {self.saved_round}")
+        if found:
+            raise errors.UserError(
+                "\n  ".join([f"{self.path} holds a run that this command cannot resume:", *found])
+                + "\nResume it with the settings and clients it had, or name another --output_dir."
+            )
+        return self.saved_record.facts
+
+    def is_finished(self, total_rounds: int) -> bool:
+        if self.saved_round != total_rounds or not (self.model.exists() and self.report.exists()):
+            return False
+        try:
+            return self._read_summary()["round"] == total_rounds
+        except (FileNotFoundError, ValueError, KeyError):
+            return False
+
+    def closing_message(self) -> str:
+        """The result of a finished run, and where it is."""
+        summary = self._read_summary()
+        lines = [f"Trained for {summary['round']} round{'' if summary['round'] == 1 else 's'}."]
+        if summary.get("test"):
+            lines[0] += f" On the test clients: {console.headline(summary['test'])}."
+        if privacy := summary.get("privacy"):
+            lines.append(f"Privacy spent: epsilon {privacy['epsilon']:.4g} at delta {privacy['delta']:g}.")
+        return "\n".join([*lines, f"Model:   {self.model}", f"Report:  {self.report}", f"Metrics: {self.metrics}"])
+
+    def _read_summary(self) -> dict[str, Any]:
+        return json.loads(self.summary.read_bytes())
+
+    def _claim(self) -> None:
+        """Changes nothing until the folder is known to be ours."""
+        if any(path.is_dir() for path in self.checkpoints.glob(f"{checkpoint_folder.PREFIX}*")):
+            raise self._not_ours([self.checkpoints])  # Stock TFF's checkpoints are folders of the same name.
+        if found := checkpoint_folder.newest(self.checkpoints):
+            self.saved_round, checkpoint = found
+            if not checkpoint.record:
+                raise self._not_ours([self.checkpoints])
+            self.saved_record = RunRecord.from_bytes(checkpoint.record)
+        elif strangers := self._strangers():
+            raise self._not_ours(strangers)
+        durable.make_folder(self.checkpoints, mode=0o700)
+        for folder in (self.path, self.checkpoints, self.metrics, self.periodic_models):
+            durable.clear_leftovers(folder)
+
+    def _strangers(self) -> list[pathlib.Path]:
+        """What a run cannot have written before its first checkpoint."""
+        entries = {*self.path.glob("[!.]*"), *self.checkpoints.glob("[!.]*")}
+        ours = {self.checkpoints, self.checkpoints / "privacy", self.path / "lost+found"}
+        return sorted(entry for entry in entries if not (entry in ours and entry.is_dir()))
+
+    def _not_ours(self, entries: list[pathlib.Path]) -> errors.UserError:
+        names = ", ".join(repr(str(entry.relative_to(self.path))) for entry in entries[:3])
+        return errors.UserError(
+            f"{self.path} is not empty ({names}{', ...' if len(entries) > 3 else ''}) and holds no checkpoint of this "
+            "command. Nothing was changed: name a new or empty --output_dir."
+        )
+
+
+@contextlib.contextmanager
+def open_folder(output_dir: durable.StrPath) -> Iterator[OutputFolder]:
+    """Locks and checks the folder, and handles SIGTERM and Ctrl-C until the block ends."""
+    path = pathlib.Path(output_dir).absolute()
+    if path.exists() and not path.is_dir():
+        raise errors.UserError(f"{path} is a file: --output_dir needs a folder.")
+    durable.make_folder(path)
+    with _locked(path), signals.catching_signals() as stop_request:
+        folder = OutputFolder(path, stop_request)
+        try:
+            folder._claim()
+            yield folder
+        except durable.WriteError as error:
+            raise durable.WriteError(f"{error} Mend that first. {_how_to_go_on(folder)}") from error
+        except KeyboardInterrupt:
+            log.warning("Interrupted. %s", _how_to_go_on(folder))
+            sys.exit(128 + (stop_request.signal_number or signal.SIGINT))
+
+
+def _how_to_go_on(folder: OutputFolder) -> str:
+    if versions := checkpoint_folder.versions(folder.checkpoints):
+        return f"Round {versions[-1]} is saved: run the same command again to resume from there."
+    return "No round was trained yet: run the same command again to start."
+
+
+@contextlib.contextmanager
+def _locked(path: pathlib.Path) -> Iterator[None]:
+    # The kernel holds the lock on the folder itself: it ends with the process, and needs no file.
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise errors.UserError(
+                f"{path} is in use by another run. Wait for that to end, or name another --output_dir."
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)

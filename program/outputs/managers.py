@@ -1,0 +1,65 @@
+"""The components that `train_model` needs to write an output folder."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from program.outputs import console, durable, releases
+from program.outputs.checkpoints import CheckpointManager
+from program.outputs.folder import OutputFolder
+from program.outputs.metric_files import CsvFile, EventFile, Row
+from program.outputs.record import RunRecord
+from program_logic import training
+
+log = logging.getLogger("fedlight")
+
+
+@contextlib.contextmanager
+def open_managers(
+    folder: OutputFolder,
+    record: RunRecord,
+    *,
+    total_rounds: int,
+    export: releases.Export,
+    describe: releases.Describe,
+    write_report: releases.WriteReport,
+    keep_checkpoints: int = 3,
+    keep_every_k: int = 1,
+) -> Iterator[dict[str, Any]]:
+    """Yields keyword arguments for `train_model`: its managers and `should_stop`. Shows progress meanwhile.
+
+    Args:
+      folder: From `open_folder`, whose block must enclose this one.
+      record: Stored in each checkpoint, with its facts.
+      total_rounds: For the progress bar.
+      export: `(empty folder, weights)`: writes a model.
+      describe: Called at the end for the rest of summary.json: "task" and "privacy".
+      write_report: `(path, TrainingResult)`: writes report.html. The metrics files are complete by then.
+      keep_checkpoints: How many to keep; 0 for all.
+      keep_every_k: Apart from the newest, only checkpoints of rounds that are multiples of this are kept.
+    """
+
+    def metrics_manager(name: str, show: Callable[[int, Row], None]) -> releases.MetricsManager:
+        files = (CsvFile(folder.metrics / f"{name}.csv"), EventFile(folder.tensorboard / name))
+        return releases.MetricsManager(files, show)
+
+    if folder.saved_round is not None:
+        log.info("Resuming from round %d.", folder.saved_round)
+    if folder.summary.exists():  # The run is no longer finished, and a kill must not leave it looking so.
+        durable.remove(folder.summary)
+        durable.sync(folder.path)
+    with console.showing_progress(folder.saved_round or 0, total_rounds) as progress:
+        try:
+            yield {
+                "program_state_manager": CheckpointManager(
+                    folder.checkpoints, keep_checkpoints, keep_every_k, record.to_bytes()
+                ),
+                "train_metrics_manager": metrics_manager("train", progress.trained),
+                "evaluation_metrics_manager": metrics_manager("test", progress.evaluated),
+                "model_output_manager": releases.ModelManager(folder.model, folder.periodic_models, export),
+                "result_manager": releases.SummaryManager(folder.summary, describe, folder.report, write_report),
+                "should_stop": folder.stop_request.poll,
+            }
+        except training.TrainingInterrupted as interruption:
+            raise KeyboardInterrupt from interruption

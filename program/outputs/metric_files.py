@@ -1,0 +1,166 @@
+"""Metrics by round in files that only grow at the end: CSV and TensorBoard events. No TensorFlow."""
+
+import abc
+import csv
+import io
+import os
+import pathlib
+import re
+import struct
+import threading
+import time
+from collections.abc import Mapping
+
+import google_crc32c
+from tensorboard.compat.proto import event_pb2
+
+from program.outputs import durable
+from program_logic import errors
+
+Row = Mapping[str, float]
+
+
+class MetricFile(abc.ABC):
+    """Rows wait in memory until `write`. `add` and `rewind` belong to one thread; the rest may come from any."""
+
+    def __init__(self, path: durable.StrPath):
+        self.path = pathlib.Path(path)
+        self._waiting: list[bytes] = []
+        self._lock = threading.Lock()
+        self._unsynced = False
+        self._listed = False
+        self._has_gap = False  # A write failed: no later one may succeed, or a checkpoint would vouch for lost rows.
+
+    @abc.abstractmethod
+    def _encode(self, round_number: int, row: Row) -> bytes: ...
+
+    @abc.abstractmethod
+    def _resume(self, content: bytes, round_number: int) -> int:
+        """Gets ready to follow the whole rows of `content` up to `round_number`, and returns where they end."""
+
+    def add(self, round_number: int, row: Row) -> None:
+        self._waiting.append(self._encode(round_number, row))
+
+    def rewind(self, round_number: int) -> None:
+        """Drops the rows after `round_number`, and a torn one. Must come before the first `add`."""
+        if self._has_gap:
+            self._waiting, self._has_gap = [], False
+        self.write()
+        content = self.path.read_bytes() if self.path.exists() else b""
+        end = self._resume(content, round_number)
+        if end < len(content):
+            with durable.writing(self.path):
+                os.truncate(self.path, end)
+        self._unsynced = bool(content)
+
+    def write(self) -> None:
+        """Lets readers see the rows."""
+        with self._lock:
+            if self._has_gap:
+                raise durable.WriteError(f"cannot write {self.path}: an earlier write to it failed.")
+            if count := len(self._waiting):
+                self._has_gap = True
+                rows = self._waiting[:count]
+                del self._waiting[:count]
+                durable.make_folder(self.path.parent)
+                with durable.writing(self.path), self.path.open("ab") as stream:
+                    stream.write(b"".join(rows))
+                self._has_gap, self._unsynced = False, True
+
+    def flush(self) -> None:
+        """Makes the rows durable."""
+        self.write()
+        if self._unsynced:
+            self._unsynced = False
+            with durable.writing(self.path):
+                durable.sync(self.path)
+                if not self._listed:
+                    durable.sync(self.path.parent)
+            self._listed = True
+
+
+class CsvFile(MetricFile):
+    """A header, then a line a round. A metric that a row lacks is an empty cell."""
+
+    _columns: tuple[str, ...] = ()
+
+    def _encode(self, round_number: int, row: Row) -> bytes:
+        header = b""
+        if tuple(row) != self._columns and (new := tuple(name for name in row if name not in self._columns)):
+            header = self._add_columns(new)
+        cells = ",".join([str(row.get(name, "")) for name in self._columns])
+        return header + f"{round_number},{cells}\n".encode()
+
+    def _add_columns(self, names: tuple[str, ...]) -> bytes:
+        """The header for a new file; a file that has one is written again, wider."""
+        is_new = not self._columns
+        self._columns += names
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerow(("round", *self._columns))
+        header = text.getvalue().encode()
+        if is_new:
+            return header
+        self.write()
+        rows = [line + b"," * len(names) + b"\n" for line in self.path.read_bytes().splitlines()[1:]]
+        durable.write_file(self.path, b"".join([header, *rows]))
+        return b""
+
+    def _resume(self, content: bytes, round_number: int) -> int:
+        # A power cut can leave zeros where rows were not yet synced.
+        header, *rows = content.partition(b"\0")[0].split(b"\n")
+        self._columns = ()
+        if not rows:
+            return 0
+        first, *columns = next(csv.reader([header.decode("utf-8-sig", "replace")])) or [""]
+        if first != "round":
+            raise errors.UserError(f"{self.path} does not begin with the column 'round'. Restore it or move it away.")
+        self._columns = tuple(columns)
+        end = len(header) + 1
+        for row in rows[:-1]:
+            if (key := re.match(rb"[0-9]+", row)) and int(key[0]) > round_number:
+                break
+            end += len(row) + 1
+        return end
+
+
+class EventFile(MetricFile):
+    """One TensorBoard run: a TFRecord file with an event a round.
+
+    TensorFlow's writers can neither append to a file nor sync one, and cost an op for each scalar.
+    """
+
+    def __init__(self, run_dir: durable.StrPath):
+        super().__init__(pathlib.Path(run_dir, "events.out.tfevents.fedlight"))
+        self._event = event_pb2.Event()
+        self._tags: tuple[str, ...] = ()
+        self._values: list = []
+
+    def _encode(self, round_number: int, row: Row) -> bytes:
+        if tuple(row) != self._tags:  # Filling in an event is several times as quick as building one.
+            self._event, self._tags = event_pb2.Event(), tuple(row)
+            self._values = [self._event.summary.value.add(tag=tag) for tag in row]
+        self._event.step, self._event.wall_time = round_number, time.time()
+        for value, number in zip(self._values, row.values(), strict=True):
+            value.simple_value = float(number)
+        return _frame(self._event.SerializeToString())
+
+    def _resume(self, content: bytes, round_number: int) -> int:
+        end = 0
+        while end < len(content):
+            event = content[end + 12 : end + 12 + int.from_bytes(content[end : end + 8], "little")]
+            record = _frame(event)
+            if not content.startswith(record, end) or event_pb2.Event.FromString(event).step > round_number:
+                break
+            end += len(record)
+        return end
+
+
+def _frame(data: bytes) -> bytes:
+    """A TFRecord: 8 bytes of length and the data, each followed by 4 bytes of masked checksum."""
+    length = struct.pack("<Q", len(data))
+    return length + _masked_checksum(length) + data + _masked_checksum(data)
+
+
+def _masked_checksum(data: bytes) -> bytes:
+    checksum = google_crc32c.value(data)
+    return struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,0 +1,71 @@
+"""What a run was started with, and how another command differs from it. No TensorFlow."""
+
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from program_logic.data.population import Client
+
+Population = Mapping[str, int | None]  # Each client's size in bytes by its id; None where the file is out of sight.
+_CLIENTS_NAMED = 3
+
+
+def population(clients: Iterable[Client]) -> Population:
+    """Paths and sites are left out: data may move."""
+    return {client.id: client.size for client in clients}
+
+
+@attrs.frozen
+class RunRecord:
+    """Stored in every checkpoint.
+
+    Attributes:
+      settings: The flags that shape the result, as JSON values by name. The total of rounds is not among them.
+      train: The training clients.
+      test: The test clients.
+      facts: What the first pass found, as JSON values, so that resuming need not repeat it. Never compared.
+    """
+
+    settings: Mapping[str, Any]
+    train: Population
+    test: Population = attrs.field(factory=dict)
+    facts: Mapping[str, Any] = attrs.field(factory=dict)
+
+    def to_bytes(self) -> bytes:
+        return zlib.compress(json.dumps(attrs.asdict(self, recurse=False)).encode(), level=1)
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "RunRecord":
+        return cls(**json.loads(zlib.decompress(content)))
+
+
+def differences(saved: RunRecord, wanted: RunRecord) -> list[str]:
+    """A line for each thing that keeps `wanted` from resuming the run of `saved`."""
+    return [
+        *_setting_differences(saved.settings, wanted.settings),
+        *_population_differences("training", saved.train, wanted.train),
+        *_population_differences("test", saved.test, wanted.test),
+    ]
+
+
+def _setting_differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
+    wanted = json.loads(json.dumps(wanted))  # As it would be stored: a tuple equals a list.
+    for name in sorted(saved.keys() | wanted.keys()):
+        if saved.get(name) != wanted.get(name):
+            yield f"--{name} was {_show(saved.get(name))}, and is now {_show(wanted.get(name))}"
+
+
+def _show(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _population_differences(role: str, saved: Population, wanted: Population) -> Iterator[str]:
+    resized = (name for name, size in saved.items() if size is not None and wanted.get(name) not in (None, size))
+    changes = {"missing": saved.keys() - wanted.keys(), "new": wanted.keys() - saved.keys(), "changed in size": resized}
+    for change, clients in changes.items():
+        if ids := sorted(clients):
+            more = f" and {len(ids) - _CLIENTS_NAMED} more" if len(ids) > _CLIENTS_NAMED else ""
+            yield f"{role} clients {change}: {', '.join(map(repr, ids[:_CLIENTS_NAMED]))}{more}"

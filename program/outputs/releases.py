@@ -1,0 +1,111 @@
+"""The release managers: metrics, models, and the summary with the report."""
+
+import json
+import math
+import pathlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from program.outputs import durable
+from program.outputs.metric_files import MetricFile, Row
+from program_logic import training
+
+_NUMBERS = (float, int, np.number)
+_SECONDS_BETWEEN_WRITES = 1.0
+
+Export = Callable[[pathlib.Path, Any], None]
+Describe = Callable[[], Mapping[str, Any]]
+WriteReport = Callable[[pathlib.Path, training.TrainingResult], None]
+
+
+class MetricsManager(tff.program.ReleaseManager[Mapping[str, Any], int]):
+    """Releases the numbers of a flat dict, by round, to CSV and TensorBoard files and to `show`.
+
+    As with TFF's CSV manager, releasing a round again replaces it and all later ones. Rows are buffered for a second:
+    `train_model` calls `flush`, and another caller must do so at the end.
+    """
+
+    def __init__(self, files: Sequence[MetricFile], show: Callable[[int, Row], None] | None = None):
+        self._files = files
+        self._show = show
+        self._last_round = math.inf  # Unknown until the files have been read.
+        self._next_write = 0.0
+
+    async def release(self, value: Mapping[str, Any], key: int) -> None:
+        if key <= self._last_round:
+            self.rewind(key - 1)
+        self._last_round = key
+        row = _numbers(value)
+        for file in self._files:
+            file.add(key, row)
+        if (now := time.monotonic()) > self._next_write:
+            self._next_write = now + _SECONDS_BETWEEN_WRITES
+            for file in self._files:
+                file.write()
+        if self._show:
+            self._show(key, row)
+
+    def flush(self) -> None:
+        for file in self._files:
+            file.flush()
+
+    def rewind(self, round_number: int) -> None:
+        for file in self._files:
+            file.rewind(round_number)
+        self._last_round = round_number
+
+
+@attrs.frozen
+class ModelManager(tff.program.ReleaseManager[Any, str]):
+    """Calls `export(folder, weights)` so that the final model, or `periodic_dir`/KEY, is whole or absent."""
+
+    final_dir: pathlib.Path = attrs.field(converter=pathlib.Path)
+    periodic_dir: pathlib.Path = attrs.field(converter=pathlib.Path)
+    export: Export
+
+    async def release(self, value: Any, key: str) -> None:
+        target = self.final_dir if key == training.FINAL_MODEL_KEY else self.periodic_dir / key
+        durable.make_folder(target.parent)
+        with durable.replacing_folder(target) as folder:
+            try:
+                self.export(folder, value)
+            except tf.errors.OpError as error:  # How TensorFlow reports a full disk.
+                raise OSError(error.message.partition(" [Op:")[0].rpartition("; ")[2]) from error
+
+
+@attrs.frozen
+class SummaryManager(tff.program.ReleaseManager[training.TrainingResult, int]):
+    """Writes the report, and then summary.json, which marks the run as finished."""
+
+    summary_path: pathlib.Path
+    describe: Describe
+    report_path: pathlib.Path
+    write_report: WriteReport
+
+    async def release(self, value: training.TrainingResult, key: int) -> None:
+        with durable.replacing_path(self.report_path) as path:
+            self.write_report(path, value)
+        test = value.evaluation and {name: _json_number(each) for name, each in _numbers(value.evaluation).items()}
+        summary = {"round": key, **self.describe(), "test": test}
+        durable.write_file(self.summary_path, json.dumps(summary, indent=2).encode() + b"\n")
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    row = {}
+    for name, value in metrics.items():
+        if isinstance(value, _NUMBERS) and not isinstance(value, bool):
+            row[name] = value
+        elif np.ndim(value) == 0 and (scalar := np.asarray(value)).dtype.kind in "biuf":
+            row[name] = int(scalar) if scalar.dtype == bool else scalar[()]
+    return row
+
+
+def _json_number(number: Any) -> float | None:
+    """With the digits that the CSV shows. JSON has no NaN."""
+    return json.loads(str(number)) if math.isfinite(number) else None

@@ -1,0 +1,103 @@
+"""One round of training: its attempts, the rule for discarding one, and its row of metrics."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow_federated as tff
+import tree
+
+from program_logic import errors
+
+log = logging.getLogger("fedlight")
+
+# A true result discards the attempt; a string is also shown as the reason.
+DiscardRule = Callable[[tff.learning.templates.LearningProcessOutput], bool | str]
+BeginAttempt = Callable[[Any, int, int], Any]
+
+
+class RetriesExhaustedError(errors.UserError):
+    """Every attempt at a round was discarded."""
+
+
+@attrs.frozen
+class RoundRunner:
+    """Tries a round with fresh cohorts until one attempt is kept. `train_model` describes the settings."""
+
+    process: tff.learning.templates.LearningProcess
+    clients: int
+    should_discard: DiscardRule | None
+    max_retries: int = attrs.field(validator=attrs.validators.ge(0))
+    begin_attempt: BeginAttempt | None
+
+    async def run(
+        self, state: Any, iterator: tff.program.FederatedDataSourceIterator, number: int
+    ) -> tuple[Any, dict[str, Any]]:
+        """The state after round `number`, and the round's row of metrics."""
+        start = time.perf_counter()
+        for attempt in range(self.max_retries + 1):
+            stamped = self.begin_attempt(state, number, attempt) if self.begin_attempt else state
+            output = await materialize(self.process.next(stamped, iterator.select(self.clients)))
+            verdict = self.should_discard and self.should_discard(output)
+            if not verdict:
+                row = _flatten(output.metrics)
+                row.update(retries=attempt, seconds=round(time.perf_counter() - start, 6))
+                return output.state, row
+            reason = verdict if isinstance(verdict, str) else "should_discard_round rejected it"
+            if attempt < self.max_retries:
+                log.warning("Round %d is tried again with other clients: %s.", number, reason)
+        raise RetriesExhaustedError(
+            f"round {number} was discarded, and the limit of {self.max_retries} retries is reached: {reason}."
+        )
+
+
+def unsound_round(output: tff.learning.templates.LearningProcessOutput) -> str:
+    """The default discard rule: why the round is of no use, or "" if it is sound.
+
+    It judges by the metrics that the process has: a private one reports neither loss nor rows.
+    """
+    train = _find(output.metrics, "client_work", "train")
+    if 0 in (_find(train, "rows"), _find(train, "num_examples")):
+        return "its clients had no rows"
+    loss = _find(train, "loss")
+    if loss is not None and not math.isfinite(loss):
+        return "its loss is not finite (a lower learning rate may help)"
+    non_finite = _find(output.metrics, "finalizer", "update_non_finite")
+    if non_finite is None:
+        arrays = map(np.asarray, tree.flatten(output.state))
+        non_finite = any(array.dtype.kind == "f" and not np.isfinite(array).all() for array in arrays)
+    return "its weights are not finite (a lower learning rate may help)" if non_finite else ""
+
+
+async def materialize(value: Any) -> Any:
+    """`tff.program.materialize_value`, less its task for every leaf when no leaf is a reference."""
+    kinds = set(map(type, tree.flatten(value)))
+    if any(issubclass(kind, tff.program.MaterializableValueReference) for kind in kinds):
+        return await tff.program.materialize_value(value)
+    return value
+
+
+def _find(metrics: Any, *path: str) -> Any:
+    for name in path:
+        metrics = metrics.get(name) if isinstance(metrics, dict) else None
+    return metrics
+
+
+def _flatten(metrics: Any) -> dict[str, Any]:
+    """The leaves by their paths, such as `finalizer/update_non_finite`; training metrics by their bare names."""
+    return {path.removeprefix("client_work/train/"): leaf for path, leaf in _leaves(metrics, "")}
+
+
+def _leaves(value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    # `tree.flatten_with_path` would sort the names, and takes several times as long.
+    if isinstance(value, tuple | list):
+        value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if not isinstance(value, np.generic) and isinstance(value, Mapping):
+        for name, member in value.items():
+            yield from _leaves(member, f"{prefix}{name}/")
+    else:
+        yield prefix[:-1] or "metric", value
