@@ -10,6 +10,7 @@ from program_logic import errors
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 32
 MAX_NODES = 200_000
+_MAX_UNQUOTED = 10_000  # PyYAML takes quadratic time to read a base-60 number such as 1:1:1:...
 
 
 class _Loader(yaml.CSafeLoader):
@@ -26,9 +27,9 @@ class _Loader(yaml.CSafeLoader):
 
 
 # YAML 1.1 takes 1e-3 for text, and 2024-01-31 for a date, which no setting is.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), "+-.0123456789")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "+-.0123456789")
 for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def load(path: str) -> Any:
@@ -71,6 +72,8 @@ def _check_expansion(text: bytes) -> None:
             anchors[anchor] = (nodes - nodes_before, characters - characters_before, height)
             heights[-1] = max(heights[-1], height)
         elif isinstance(event, yaml.ScalarEvent):
+            if len(event.value) > _MAX_UNQUOTED and (event.tag or not event.style):
+                raise _fault(event, f"a value without quotes is longer than the limit of {_MAX_UNQUOTED:,} characters")
             anchors[event.anchor] = (1, len(event.value), 0)
             nodes, characters = nodes + 1, characters + len(event.value)
         elif isinstance(event, yaml.AliasEvent):
@@ -86,5 +89,5 @@ def _check_expansion(text: bytes) -> None:
             raise _fault(event, f"larger than the limit of {limit}, with aliases expanded")
 
 
-def _fault(where: yaml.Event | yaml.Node, cause: str) -> yaml.MarkedYAMLError:
+def _fault(where: Any, cause: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=cause, problem_mark=where.start_mark)

@@ -16,6 +16,8 @@ QID = "qid"
 # The keys of a tf.train.Example that hold the sparse indices.
 INDICES_KEY, VALUES_KEY = "indices", "values"
 TOKEN_BUCKETS = 1 << 14
+# What a row may cost whatever it holds: a padded list of tokens, or indices whose zeros must be written out.
+MAX_DENSE_VALUES = 10_000
 
 _INDICES = re.compile(r"f_([0-9]{1,20})(?:\s*(?:-|\.\.)\s*(?:f_)?([0-9]{1,20}))?")
 _DTYPES = {

@@ -1,19 +1,36 @@
-"""Everything between decoded rows and the model's columns."""
+"""Everything between decoded rows and the model's columns, the same in training and in serving."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 import tensorflow as tf
 
-from program_logic.data import decoding, limits
-from program_logic.data.feature_config import FeatureConfig, load_feature_config
+from program_logic import errors
+from program_logic.data import decoding, derivation, entries, fields, layout, limits
+from program_logic.data.decoding import Fault, Rows
+from program_logic.data.entries import Entries
+from program_logic.data.feature_config import Feature, FeatureConfig, load_feature_config
 
 __all__ = ["FeatureConfig", "Features", "load_feature_config"]
 
 
 @attrs.frozen
 class Features:
-    """How rows become columns: index `i` is column `offset + i`, and hash bucket `b` is column `offset + b`."""
+    """How rows become columns. Building it checks the config's functions and their arguments.
+
+    The columns that a config derives (tokens, buckets, fields) come first, so that the layout does not depend on the
+    data: index `i` is column `offset + i`, and hash bucket `b` is column `offset + b`.
+
+    Attributes:
+        num_features: the highest index allowed.
+        hash_buckets: takes any 64-bit index, and folds it into this many columns.
+        repeated_indices: `error`, `sum` or `last`.
+        config: from `load_feature_config`.
+        preprocessing_keys_to_fns: custom functions by the name that the config calls them.
+        required_fields_only: leaves unparsed the fields that are neither trainable nor required.
+        ignore_high_indices: drops an index above `num_features`, which is otherwise a fault.
+    """
 
     num_features: int | None = None
     hash_buckets: int | None = None
@@ -22,16 +39,34 @@ class Features:
     preprocessing_keys_to_fns: Mapping[str, Callable] = attrs.field(factory=dict, hash=False)
     required_fields_only: bool = False
     ignore_high_indices: bool = False
+    _layout: layout.Layout = attrs.field(init=False, eq=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.hash_buckets is not None and self.num_features is not None:
+            raise errors.UserError("Give --num_features or --hash_buckets, not both: each fixes the model's width.")
+        if self.hash_buckets is not None and not 1 <= self.hash_buckets <= limits.MAX_INDEX:
+            raise errors.UserError(f"--hash_buckets must be between 1 and {limits.MAX_INDEX:,}.")
+        if self.num_features is not None and not 0 <= self.num_features <= limits.MAX_INDEX:
+            raise errors.UserError(
+                f"--num_features must be between 0 and {limits.MAX_INDEX:,}. Fold larger indices with --hash_buckets."
+            )
+        plan = layout.plan(self.config.features, self.preprocessing_keys_to_fns, self._highest_index)
+        object.__setattr__(self, "_layout", plan)
+
+    @property
+    def _highest_index(self) -> int | None:
+        if self.hash_buckets:
+            return None
+        return limits.MAX_INDEX if self.num_features is None else self.num_features
 
     @property
     def decode_options(self) -> decoding.DecodeOptions:
-        highest = limits.MAX_INDEX if self.num_features is None else self.num_features
-        any_index = self.hash_buckets or self.ignore_high_indices
-        return decoding.DecodeOptions(None if any_index else highest, self.repeated_indices)
+        return decoding.DecodeOptions(None if self.ignore_high_indices else self._highest_index, self.repeated_indices)
 
     @property
     def offset(self) -> int:
-        return 0
+        """The number of derived columns."""
+        return self._layout.offset
 
     @property
     def width(self) -> int | None:
@@ -40,27 +75,43 @@ class Features:
             return self.offset + self.hash_buckets
         return None if self.num_features is None else self.offset + self.num_features + 1
 
-    def transform(self, rows: decoding.Rows) -> tuple[decoding.Rows, decoding.Fault]:
+    @property
+    def parsed(self) -> tuple[Feature, ...]:
+        """The config's features, less those that `required_fields_only` leaves out."""
+        return tuple(f for f in self.config.features if f.trainable or f.required or not self.required_fields_only)
+
+    def settings(self) -> dict[str, Any]:
+        """The settings as JSON values. The functions themselves are not among them."""
+        left_out = attrs.filters.exclude("preprocessing_keys_to_fns", "_layout")
+        return attrs.asdict(self, filter=left_out)
+
+    def transform(self, rows: Rows) -> tuple[Rows, Fault]:
         """Rows whose `indices` are columns, in any order within a row and perhaps repeated."""
+        values, fault = self.read_fields(rows.qids, rows.comments, rows.lines)
+        columns, later_fault = self.columns(Entries(rows.indices, rows.values, rows.row_lengths), values, rows.lines)
+        rows = rows._replace(indices=columns.keys, values=columns.values, row_lengths=columns.lengths)
+        return rows, decoding.first_fault(fault, later_fault) if self.config.features else fault
+
+    def read_fields(self, qids: tf.Tensor, comments: tf.Tensor, lines: tf.Tensor) -> tuple[fields.Fields, Fault]:
+        return fields.read([feature for feature in self.parsed if not feature.indices], qids, comments, lines)
+
+    def columns(self, given: Entries, values: fields.Fields, lines: tf.Tensor) -> tuple[Entries, Fault]:
+        """The columns of rows whose indices are `given` and whose fields have `values`."""
+        return derivation.derive(self._layout, given, values, lines, self._place)
+
+    def _place(self, part: Entries) -> Entries:
         if self.hash_buckets:
-            rows = rows._replace(indices=_fold(rows.indices, self.hash_buckets))
+            part = part._replace(keys=entries.fold(part.keys, self.hash_buckets))
         elif self.ignore_high_indices:
-            highest = limits.MAX_INDEX if self.num_features is None else self.num_features
-            kept = tf.logical_and(rows.indices >= 0, rows.indices <= highest)
-            count = tf.size(rows.row_lengths)
-            owners = tf.repeat(tf.range(count), rows.row_lengths)
-            lengths = tf.math.unsorted_segment_sum(tf.cast(kept, tf.int32), owners, count)
-            rows = rows._replace(indices=rows.indices[kept], values=rows.values[kept], row_lengths=lengths)
-        return rows, decoding.Fault(tf.constant(0, tf.int64), tf.constant(""))
+            part = part.select((part.keys >= 0) & (part.keys <= self._highest_index))
+        return part._replace(keys=part.keys + self.offset) if self.offset else part
 
     def column_name(self, column: int) -> str:
-        return f"bucket {column}" if self.hash_buckets else f"f_{column}"
-
-
-def _fold(indices: tf.Tensor, buckets: int) -> tf.Tensor:
-    unsigned, size = tf.bitcast(indices, tf.uint64), tf.constant(buckets, tf.uint64)
-    mixed = unsigned // size
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        mixed = tf.bitwise.bitwise_xor(mixed, tf.bitwise.right_shift(mixed, tf.constant(shift, tf.uint64)))
-        mixed *= tf.constant(factor, tf.uint64)
-    return tf.bitcast((unsigned + mixed) % size, tf.int64)
+        column = int(column)
+        if column < self.offset:
+            return self._layout.derived_name(column)
+        index = column - self.offset
+        if self.hash_buckets:
+            return f"bucket {index}"
+        alone = (f.node_name for f in self.config.features if f.indices == range(index, index + 1))
+        return next(alone, f"f_{index}")

@@ -1,0 +1,100 @@
+"""What a released model accepts, svmlight rows or `tf.train.Example`s, brought to one form."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from program_logic.data import entries, feature_config, fields, preprocessing, tidying
+from program_logic.data.entries import Entries
+from program_logic.data.features import Features
+from program_logic.data.rows import Fault, Rows, first_fault
+
+_INDICES, _VALUES = feature_config.INDICES_KEY, feature_config.VALUES_KEY
+
+
+class Examples(NamedTuple):
+    """A batch before preprocessing. `lines` numbers its rows for faults, and `fault` is the first so far."""
+
+    given: Entries
+    values: fields.Fields
+    lines: tf.Tensor
+    fault: Fault
+
+
+def from_protos(features: Features, protos: tf.Tensor) -> Examples:
+    """Reads string[n] serialised `tf.train.Example`s; docs/serving.md has their layout."""
+    dtypes = {_INDICES: tf.int64, _VALUES: tf.float32}
+    dtypes |= {feature.serving_name: preprocessing.DTYPES[feature.dtype] for feature in features.parsed}
+    # The bare op: `tf.io.parse_example` builds ragged tensors, which are slow to trace.
+    parsed = tf.raw_ops.ParseExampleV2(
+        serialized=protos,
+        names=tf.constant([], tf.string),
+        sparse_keys=tf.constant([], tf.string),
+        dense_keys=tf.constant([], tf.string),
+        ragged_keys=list(dtypes),
+        dense_defaults=[],
+        num_sparse=0,
+        sparse_types=[],
+        ragged_value_types=list(dtypes.values()),
+        ragged_split_types=[tf.int32] * len(dtypes),
+        dense_shapes=[],
+    )
+    lists = {
+        key: (flat, splits[1:] - splits[:-1])
+        for key, flat, splits in zip(dtypes, parsed.ragged_values, parsed.ragged_row_splits, strict=True)
+    }
+    lines = tf.range(1, tf.size(protos, tf.int64) + 1)
+
+    (indices, lengths), (numbers, counts) = lists[_INDICES], lists[_VALUES]
+    faults = [fields.fault_where(tf.not_equal(lengths, counts), lines, f"{_INDICES} and {_VALUES} differ in length")]
+    size = tf.size(indices)
+    parts = [Entries(indices, tf.pad(numbers, [[0, size]])[:size], lengths)]  # Aligned, even where that is a fault.
+
+    values = {}
+    for feature in features.parsed:
+        if not feature.indices:
+            flat, counts = lists[feature.serving_name]
+            first = fields.as_utf8(flat) if feature.dtype == "string" else flat
+            values[feature.node_name], fault = fields.settle(
+                feature, feature.serving_name, fields.firsts(first, counts), counts, lines
+            )
+            faults.append(fault)
+    named = {feature.serving_name: feature.indices for feature in features.parsed if feature.indices}
+    if named:
+        part, fault = _named_indices(named, lists, lines)
+        parts.append(part)
+        faults.append(fault)
+
+    given, fault = _tidy(entries.merge(parts), lines, first_fault(*faults), features.repeated_indices)
+    count = tf.size(given.lengths)  # 0 after a fault.
+    return Examples(given, {name: value[:count] for name, value in values.items()}, lines[:count], fault)
+
+
+def _named_indices(
+    named: dict[str, range], lists: dict[str, tuple[tf.Tensor, tf.Tensor]], lines: tf.Tensor
+) -> tuple[Entries, Fault]:
+    """An index or a range under its serving name: a list with no value, or one for each of its indices."""
+    counts = tf.stack([lists[key][1] for key in named])
+    sizes, starts = (
+        tf.constant([[get(span)] for span in named.values()], tf.int64) for get in (len, lambda s: s.start)
+    )
+    wide_counts = tf.cast(counts, tf.int64)
+    row, key = tf.unstack(tf.where(tf.transpose((counts > 0) & tf.not_equal(wide_counts, sizes)))[:1], num=2, axis=1)
+    causes = [f"{key} must hold {len(span)} value{'s' * (len(span) > 1)}, or none" for key, span in named.items()]
+    fault = Fault(tf.reduce_sum(tf.gather(lines, row)), tf.strings.reduce_join(tf.gather(causes, key)))
+
+    lengths = tf.reshape(counts, [-1])
+    places = tf.cast(entries.spans(0, lengths), tf.int64)
+    indices = places + tf.repeat(starts[:, 0], tf.reduce_sum(counts, axis=1))
+    numbers = tf.concat([tf.cast(lists[key][0], tf.float32) for key in named], 0)
+    return entries.interleave(Entries(indices, numbers, lengths), len(named)), fault
+
+
+def _tidy(given: Entries, lines: tf.Tensor, fault: Fault, repeated_indices: str) -> tuple[Entries, Fault]:
+    """The decoder's own rules for order, repeats, zeros and finite values."""
+    absent = tf.fill(tf.shape(lines), "")
+    numbers = tf.where(tf.math.is_nan(given.values), float("inf"), given.values)  # Text never decodes to NaN.
+    no_labels = tf.zeros([0], tf.float64), tf.zeros_like(given.lengths)
+    rows = Rows(given.keys, numbers, given.lengths, *no_labels, absent, absent, lines)
+    rows, fault = tidying.tidy(rows, fault, None, repeated_indices)
+    return Entries(rows.indices, rows.values, rows.row_lengths), fault
