@@ -1,0 +1,218 @@
+"""The interpreter of `tff.Computation`s that every runtime shares.
+
+Server-placed steps run in this process. TFF client `i` runs on site `i % len(sites)`, each site in its own thread.
+Client-placed values are lazy, so a site does all its work for an aggregation in one go, and hands over only the
+value that is aggregated. Values merge in the order of the clients, whichever site is done first.
+"""
+
+import concurrent.futures
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+import tensorflow_federated as tff
+
+from program.runtimes import graphs, values
+from program.runtimes.values import AtClients, Value
+
+_blocks = tff.framework
+
+
+class Site(Protocol):
+    """Where clients run."""
+
+    def call(self, computation: _blocks.CompiledComputation, argument: Value | None) -> Value:
+        """Runs a TensorFlow computation. The leaves of both values are NumPy values or this site's own handles."""
+
+    def fetch(self, value: Value) -> Value:
+        """`value` with NumPy values in place of handles."""
+
+
+class LocalSite:
+    """Runs computations in this process."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[int, tuple[object, graphs.Graph]] = {}
+
+    def graph(self, computation: _blocks.CompiledComputation) -> graphs.Graph:
+        if id(computation) not in self._graphs:
+            self._graphs.setdefault(id(computation), (computation, graphs.Graph(computation)))
+        return self._graphs[id(computation)][1]
+
+    def call(self, computation: _blocks.CompiledComputation, argument: Value | None) -> Value:
+        return self.graph(computation)(argument)
+
+    def fetch(self, value: Value) -> Value:
+        return value
+
+
+@attrs.frozen
+class _Place:
+    """Where an expression is evaluated, and how many clients the invocation has."""
+
+    site: Site
+    clients: int
+
+
+_Expression = Callable[[dict[int, Value], _Place], Value]
+
+
+class SiteContext(tff.program.FederatedContext):
+    """Runs computations over `sites`. `invoke` blocks, and returns NumPy values in the result's containers."""
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self._sites, self._server = sites, LocalSite()
+        self._threads = concurrent.futures.ThreadPoolExecutor(max(len(sites) - 1, 1), "site")
+        self._programs: dict[int, tuple[object, Callable[[Any], Any]]] = {}
+        self._compiled: dict[bytes, _blocks.CompiledComputation] = {}
+        self._slots = itertools.count()
+
+    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        if id(comp) not in self._programs:  # The entry keeps `comp` alive, and so its id unique.
+            self._programs[id(comp)] = comp, self._program(comp)
+        return self._programs[id(comp)][1](arg)
+
+    def _program(self, comp: tff.Computation) -> Callable[[Any], Any]:
+        parameter, result = comp.type_signature.parameter, comp.type_signature.result
+        if not tff.program.contains_only_server_placed_data(result):
+            raise ValueError(f"A result must be unplaced or at the server, but its type is {result}.")
+        function = self._translate(comp.to_building_block(), {})
+        take, give = (lambda *_: None) if parameter is None else values.importer(parameter), values.exporter(result)
+
+        def run(argument: Any) -> Any:
+            counts: set[int] = set()
+            argument = take(argument, counts)
+            if len(counts) > 1:
+                raise ValueError(f"The arguments disagree on the number of clients: {sorted(counts)}.")
+            place = _Place(self._server, max(counts, default=0))
+            return give(function({}, place)(argument, place))
+
+        return run
+
+    def _translate(self, node: Any, scope: dict[str, int]) -> _Expression:
+        """Turns a syntax tree into closures, once. A function value is a callable of (argument, place)."""
+        if isinstance(node, _blocks.Reference):
+            slot = scope[node.name]
+            return lambda bound, _: bound[slot]
+        if isinstance(node, _blocks.Selection):
+            source, index = self._translate(node.source, scope), node.as_index()
+            return lambda bound, place: source(bound, place)[index]
+        if isinstance(node, _blocks.Struct):
+            parts = [self._translate(part, scope) for part in node]
+            return lambda bound, place: tuple([part(bound, place) for part in parts])
+        if isinstance(node, _blocks.Call):
+            function = self._translate(node.function, scope)
+            argument = (lambda *_: None) if node.argument is None else self._translate(node.argument, scope)
+            return lambda bound, place: function(bound, place)(argument(bound, place), place)
+        if isinstance(node, _blocks.Lambda):
+            slot = next(self._slots)
+            body = self._translate(node.result, {**scope, node.parameter_name: slot})
+            return lambda bound, _: lambda argument, place: body({**bound, slot: argument}, place)
+        if isinstance(node, _blocks.Block):
+            return self._translate_block(node, dict(scope))
+        constant = self._constant(node)
+        return lambda *_: constant
+
+    def _translate_block(self, node: _blocks.Block, scope: dict[str, int]) -> _Expression:
+        steps = []
+        for name, local in node.locals:
+            steps.append((next(self._slots), self._translate(local, scope)))
+            scope[name] = steps[-1][0]
+        result = self._translate(node.result, scope)
+
+        def run(bound: dict[int, Value], place: _Place) -> Value:
+            for slot, step in steps:
+                bound[slot] = step(bound, place)
+            return result(bound, place)
+
+        return run
+
+    def _constant(self, node: Any) -> Value:
+        if isinstance(node, _blocks.CompiledComputation):
+            # One object for equal computations, so that sites can keep what they know of each by its identity.
+            shared = self._compiled.setdefault(node.proto.SerializeToString(deterministic=True), node)
+            return lambda argument, place: place.site.call(shared, argument)
+        if isinstance(node, _blocks.Literal):
+            return values.importer(node.type_signature)(node.value, set())
+        if isinstance(node, _blocks.Intrinsic):
+            return self._intrinsic(node.uri, node.type_signature.parameter)
+        raise NotImplementedError(f"This runtime cannot run {type(node).__name__} nodes.")
+
+    def _intrinsic(self, uri: str, parameter: tff.Type) -> Callable[[Value, _Place], Value]:
+        def at(client: int, place: _Place) -> _Place:
+            return _Place(self._sites[client % len(self._sites)], place.clients)
+
+        match uri.removeprefix("federated_"):
+            case "value_at_server" | "zip_at_server":
+                return lambda value, _: value
+            case "apply":
+                return lambda pair, place: pair[0](pair[1], place)
+            case "eval_at_server":
+                return lambda function, place: function(None, place)
+            case "broadcast" | "value_at_clients":
+                return lambda value, _: AtClients(lambda _: value)
+            case "zip_at_clients":
+                return lambda parts, _: AtClients(functools.partial(_pick, parts))
+            case "map" | "map_all_equal":
+                return lambda pair, place: AtClients(lambda i: pair[0](pair[1](i), at(i, place)))
+            case "eval_at_clients":
+                return lambda function, place: AtClients(lambda i: function(None, at(i, place)))
+            case "sum":
+                return lambda value, place: _sum(self._gather(value, place), parameter.member)
+            case "mean":
+                return lambda value, place: _mean([(part, 1) for part in self._gather(value, place)])
+            case "weighted_mean":
+                return lambda pair, place: _mean(self._gather(functools.partial(_pick, pair), place))
+            case "aggregate":
+                return self._aggregate
+        raise NotImplementedError(f"This runtime cannot run {uri}.")
+
+    def _aggregate(self, arguments: Value, place: _Place) -> Value:
+        value, total, accumulate, _, report = arguments
+        for part in self._gather(value, place):
+            total = accumulate((total, part), place)
+        return report(total, place)
+
+    def _gather(self, value: Callable[[int], Value], place: _Place) -> list[Value]:
+        """Every client's value. If sites fail, the first one's error is raised once all have stopped."""
+        count = len(self._sites)
+
+        def work(site: int) -> list[Value]:
+            return [self._sites[site].fetch(value(client)) for client in range(site, place.clients, count)]
+
+        others = [self._threads.submit(work, site) for site in range(1, min(count, place.clients))]
+        try:
+            by_site = [work(0)]
+        finally:
+            for future in others:
+                future.exception()
+        by_site += [future.result() for future in others]
+        return [by_site[client % count][client // count] for client in range(place.clients)]
+
+
+def _pick(parts: Value, client: int) -> Value:
+    return tuple([_pick(part, client) for part in parts]) if isinstance(parts, tuple) else parts(client)
+
+
+def _sum(parts: Sequence[Value], type_spec: tff.Type) -> Value:
+    if isinstance(type_spec, tff.StructType):
+        return tuple([_sum([part[index] for part in parts], inner) for index, inner in enumerate(type_spec)])
+    if len(parts) < 2:
+        return parts[0] if parts else np.zeros(type_spec.shape, type_spec.dtype)
+    first = np.asarray(parts[0])
+    total = values.aligned_empty(first.shape, first.dtype) if first.size > 4096 else np.empty_like(first)
+    with np.errstate(all="ignore"):  # A round that overflows is caught by its result.
+        np.add(first, parts[1], out=total)
+        for part in parts[2:]:
+            total += part
+    return total
+
+
+def _mean(pairs: Sequence[tuple[Value, Any]]) -> Value:
+    parts, weights = zip(*pairs, strict=True)
+    if isinstance(parts[0], tuple):
+        return tuple(_mean(list(zip(inner, weights, strict=True))) for inner in zip(*parts, strict=True))
+    return np.asarray(np.average(parts, axis=0, weights=weights), parts[0].dtype)

@@ -1,0 +1,95 @@
+"""Runs a TFF TensorFlow computation in this process."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+from tensorflow.core.protobuf import config_pb2
+
+from program_logic import errors
+
+# Ops run in the calling thread, which is its site's. The optimiser would cost more at start-up than it ever saves.
+_CONFIG = config_pb2.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
+_CONFIG.graph_options.rewrite_options.disable_meta_optimizer = True
+_CONFIG.graph_options.optimizer_options.opt_level = config_pb2.OptimizerOptions.L0
+
+
+def graph_def_of(computation: tff.framework.CompiledComputation) -> tf.compat.v1.GraphDef:
+    graph_def = tf.compat.v1.GraphDef()
+    computation.proto.tensorflow.graph_def.Unpack(graph_def)
+    return graph_def
+
+
+def serialise_dataset(dataset: tf.data.Dataset) -> bytes:
+    """A sequence as a value: its graph, as on TFF's worker."""
+    return tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset)).numpy()
+
+
+def flatten(value: Any) -> list[Any]:
+    return [leaf for part in value for leaf in flatten(part)] if isinstance(value, tuple) else [value]
+
+
+class Graph:
+    """One computation, callable from any thread on nested tuples of NumPy values.
+
+    A session's callable takes arrays without a copy and costs a twentieth of a call to a wrapped function.
+    """
+
+    def __init__(self, computation: tff.framework.CompiledComputation) -> None:
+        self._proto = computation.proto.tensorflow
+        self._graph_def = graph_def_of(computation)
+        self.node_names = frozenset(node.name for node in self._graph_def.node)
+        self._lock = threading.Lock()
+
+    def __call__(self, argument: Any) -> Any:
+        feeds = [] if argument is None else flatten(argument)
+        try:
+            with self._lock:
+                initialise, run, pack = self._callables
+                if initialise:  # Variables live in the session, so such a computation runs one call at a time.
+                    initialise(*feeds)
+                    return pack(iter(run(*feeds)))
+            return pack(iter(run(*feeds)))
+        except tf.errors.OpError as error:
+            raise errors.data_error_in(error.message) or error from None
+
+    @functools.cached_property
+    def _callables(self) -> tuple[Callable[..., Any] | None, Callable[..., Any], Callable[[Iterator[Any]], Any]]:
+        proto, feeds, fetches, datasets = self._proto, [], [], {}
+        with tf.Graph().as_default() as graph:
+            for binding in _leaves(proto.parameter):
+                if binding.HasField("sequence"):
+                    text = tf.compat.v1.placeholder(tf.string, [], f"sequence_{len(feeds)}")
+                    datasets[binding.sequence.variant_tensor_name] = tf.raw_ops.DatasetFromGraph(graph_def=text)
+                feeds.append(text.name if binding.HasField("sequence") else binding.tensor.tensor_name)
+            tf.import_graph_def(self._graph_def, datasets, name="tff")
+            feeds = [name if name.startswith("sequence_") else f"tff/{name}" for name in feeds]
+            for binding in _leaves(proto.result):
+                if binding.HasField("sequence"):
+                    dataset = graph.get_tensor_by_name(f"tff/{binding.sequence.variant_tensor_name}")
+                    fetches.append(tf.raw_ops.DatasetToGraphV2(input_dataset=dataset).name)
+                else:
+                    fetches.append(f"tff/{binding.tensor.tensor_name}")
+        session = tf.compat.v1.Session(graph=graph, config=_CONFIG)
+
+        def prepare(**wanted: list[str]) -> Callable[..., Any]:
+            return session._make_callable_from_options(config_pb2.CallableOptions(feed=feeds, **wanted))
+
+        initialise = prepare(target=[f"tff/{proto.initialize_op}"]) if proto.initialize_op else None
+        return initialise, prepare(fetch=fetches) if fetches else lambda *_: (), _packer(proto.result)
+
+
+def _leaves(binding: Any) -> list[Any]:
+    if binding.HasField("struct"):
+        return [leaf for element in binding.struct.element for leaf in _leaves(element)]
+    return [binding] if binding.WhichOneof("binding") else []
+
+
+def _packer(binding: Any) -> Callable[[Iterator[Any]], Any]:
+    if not binding.HasField("struct"):
+        return next
+    parts = [_packer(element) for element in binding.struct.element]
+    return lambda leaves: tuple([part(leaves) for part in parts])

@@ -1,0 +1,166 @@
+"""Minibatch SGD on one client, for every model and task, at a cost that follows the client's non-zeros.
+
+The client copies the table's rows that it uses, `start`, and trains those. L2 and FedProx move every weight at
+every step, by `w = decay * w + pull * start`, so the table is kept as `gain * trained + drift * start` and only
+those scalars move. The rows that the client does not use end as `shrink * start`.
+"""
+
+from typing import NamedTuple
+
+import attrs
+import tensorflow as tf
+
+from program_logic import errors
+from program_logic.computations import traversal
+from program_logic.data import packing, site_rows
+from program_logic.models import model as model_lib
+
+_SMALLEST_GAIN = 1e-12  # Below this the gain is folded into the table, before dividing by it could overflow.
+
+
+@attrs.frozen
+class ClientSettings:
+    """How a client trains: on its mean loss + l2 / 2 * |w|^2 + proximal_strength / 2 * |w - start|^2."""
+
+    learning_rate: float = attrs.field(validator=attrs.validators.gt(0))
+    epochs: int = attrs.field(default=1, validator=attrs.validators.ge(1))
+    batch_size: int = attrs.field(default=32, validator=attrs.validators.ge(1))
+    l2: float = attrs.field(default=0.0, validator=attrs.validators.ge(0))
+    proximal_strength: float = attrs.field(default=0.0, validator=attrs.validators.ge(0))
+    shuffle: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        if self.decay < 1e-6:
+            raise errors.UserError(
+                "--client_learning_rate times (--l2 + --proximal_strength) must be below 1, or each step overshoots."
+            )
+
+    @property
+    def decay(self) -> float:
+        return 1 - self.learning_rate * (self.l2 + self.proximal_strength)
+
+
+class Client(NamedTuple):
+    """Where one client lies in its site's arrays. All are int32 scalars."""
+
+    rows: tf.Tensor
+    columns: tf.Tensor
+    first_row: tf.Tensor
+    first_chunk: tf.Tensor
+    first_column: tf.Tensor
+    first_label: tf.Tensor
+    seed: tf.Tensor
+
+
+class Progress(NamedTuple):
+    """A client part of the way through. The scalars are float64."""
+
+    trained: tf.Tensor
+    dense: tuple[tf.Tensor, ...]  # The bias and the head.
+    gain: tf.Tensor
+    drift: tf.Tensor
+    shrink: tf.Tensor
+    loss: tf.Tensor
+    counted: tf.Tensor
+
+
+@attrs.frozen
+class ClientUpdate:
+    """Trains any client of one site."""
+
+    model: model_lib.Model
+    settings: ClientSettings
+    walk: traversal.Traversal
+    weights: model_lib.Weights
+    data: packing.Clients
+    order: tf.Tensor | None  # [epochs, rows]: the site's rows in training order, or None for file order.
+    most_labels: tf.Tensor | int
+
+    def train(self, client: Client, trained: tf.Tensor, start: tf.Tensor, scale: tf.Tensor) -> Progress:
+        """Runs all epochs. The three arrays have a row per column of the client, and `trained` equals `start`."""
+        size = self.settings.batch_size
+        batches = (client.rows + (size - 1)) // size
+        zero, one = tf.constant(0, tf.float64), tf.constant(1, tf.float64)
+        return traversal.loop(
+            0,
+            batches * self.settings.epochs,
+            lambda step, progress: self._step(client, step, batches, start, scale, progress),
+            Progress(trained, tuple(self.weights.trainable[1:]), one, zero, one, zero, zero),
+        )
+
+    def _batch(
+        self, client: Client, step: tf.Tensor, batches: tf.Tensor
+    ) -> tuple[traversal.Fold, tf.Tensor, tf.Tensor]:
+        """A fold over the batch's chunks, its labels and its groups."""
+        size, epoch = self.settings.batch_size, step // batches
+        done = (step - epoch * batches) * size
+        places = done + tf.range(size)
+        live, at = places < client.rows, client.first_row + tf.minimum(places, client.rows - 1)
+        if self.order is not None:
+            at = tf.gather(tf.reshape(self.order, [-1]), epoch * tf.shape(self.order)[1] + at)
+        row = tf.unstack(tf.gather(self.data.rows, at), axis=1)
+        chunks, label_count = (tf.where(live, row[part], 0) for part in (packing.CHUNK_COUNT, packing.LABEL_COUNT))
+        fold = self.walk.chunks(
+            row[packing.FIRST_CHUNK] + client.first_chunk, chunks, tf.minimum(client.rows - done, size)
+        )
+        first_label = row[packing.FIRST_LABEL] + client.first_label
+        labels = site_rows.padded_labels(self.data.labels, first_label, label_count, self.most_labels)
+        return fold, labels, tf.where(live, row[packing.QUERY], -1)
+
+    def _step(
+        self, client: Client, step: tf.Tensor, batches: tf.Tensor, start: tf.Tensor, scale: tf.Tensor, now: Progress
+    ) -> Progress:
+        model, settings, units = self.model, self.settings, self.model.spec.units
+        fold, labels, groups = self._batch(client, step, batches)
+
+        def entries(chunks: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            slots, values = tf.gather(self.data.slots, chunks), tf.expand_dims(tf.gather(self.data.values, chunks), 2)
+            return slots, values * tf.gather(scale, slots) if model.spec.scaled else values
+
+        def multiply(rows: tf.Tensor, chunks: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
+            slots, values = entries(chunks)
+            table = tf.gather(now.trained, slots)
+            if settings.proximal_strength:
+                table += tf.gather(start, slots) * tf.cast(now.drift / now.gain, tf.float32)
+            return self.walk.add(hidden, rows, tf.reduce_sum(table * values, axis=1))
+
+        hidden = fold(multiply, tf.zeros([settings.batch_size, units])) * tf.cast(now.gain, tf.float32)
+        with tf.GradientTape() as tape:
+            tape.watch((hidden, now.dense))
+            seed = tf.cast(tf.stack([client.seed, step * 1024]), tf.int64)
+            logits = model.head(hidden + now.dense[0], now.dense[1:], self.weights.non_trainable[1:], seed)
+            losses, counts = model.task.losses(logits, labels, groups)
+            loss, counted = tf.reduce_sum(losses * counts), tf.reduce_sum(counts)
+        slope, slopes = tape.gradient(loss, (hidden, now.dense), 1 / tf.maximum(counted, 1))
+
+        gain, pull = now.gain * settings.decay, settings.learning_rate * settings.proximal_strength
+        slope *= tf.cast(-settings.learning_rate / gain, tf.float32)
+
+        def descend(rows: tf.Tensor, chunks: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+            slots, values = entries(chunks)
+            moves = values * tf.expand_dims(tf.gather(slope, rows), 1)
+            return self.walk.add(table, tf.reshape(slots, [-1]), tf.reshape(moves, [-1, units]))
+
+        trained = fold(descend, now.trained)
+        if settings.decay < 1:
+            # A loop of no turn or one: unlike a conditional, it leaves the table in place.
+            faint = gain < _SMALLEST_GAIN
+            trained = traversal.loop(0, tf.cast(faint, tf.int32), lambda _, t: t * tf.cast(gain, tf.float32), trained)
+            gain = tf.where(faint, tf.ones_like(gain), gain)
+        return Progress(
+            trained=trained,
+            dense=tuple(map(self._dense_step, now.dense, slopes, self.weights.trainable[1:])),
+            gain=gain,
+            drift=now.drift * settings.decay + pull,
+            shrink=now.shrink * settings.decay + pull,
+            loss=now.loss + tf.cast(loss, tf.float64),
+            counted=now.counted + tf.cast(counted, tf.float64),
+        )
+
+    def _dense_step(self, weight: tf.Tensor, slope: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+        slope = tf.convert_to_tensor(slope)
+        if self.settings.l2 and weight.shape.rank > 1:  # Biases carry no penalty.
+            slope += self.settings.l2 * weight
+        if self.settings.proximal_strength:
+            slope += self.settings.proximal_strength * (weight - start)
+        return weight - self.settings.learning_rate * slope

@@ -1,0 +1,103 @@
+"""The client-placed steps that every computation starts with: from a site's paths to its packed clients."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from program_logic.data import decoding, files, packing
+from program_logic.data import features as features_lib
+from program_logic.models import tasks
+
+PATHS = tff.TensorType(np.str_, [None])
+PATHS_AT_CLIENTS = tff.FederatedType(PATHS, tff.CLIENTS)
+
+# A runtime knows these two steps by a node of this name in their graphs. Both treat each file on its own and
+# concatenate the results, so a runtime may run them file by file and keep what they return.
+READ_NODE, PACK_NODE = "fedlight_read_files", "fedlight_pack_files"
+
+
+class ClientLoader:
+    """Reads, decodes and preprocesses files at the clients. Computations that share a loader share its cache.
+
+    Attributes:
+        read: (string[n] -> <contents=string[n], causes=string[n]>)
+        pack: (<contents, causes> -> `packing.Clients`)
+    """
+
+    def __init__(self, features: features_lib.Features | None = None) -> None:
+        self.features = features or features_lib.Features()
+
+        @tff.tensorflow.computation(PATHS)
+        def read(paths: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            def one(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                contents, fault = files.read_file(tf.gather(paths, index))
+                return tf.reshape(contents, [1]), tf.reshape(fault.cause, [1])
+
+            return _join_each(one, tf.identity(tf.size(paths), READ_NODE))
+
+        @tff.tensorflow.computation(read.type_signature.result)
+        def pack(texts: Any) -> packing.Clients:
+            def one(index: tf.Tensor) -> packing.Clients:
+                return packing.pack_client(tf.gather(texts[0], index), tf.gather(texts[1], index), self.features)
+
+            return _join_each(one, tf.identity(tf.size(texts[0]), PACK_NODE))
+
+        self.read, self.pack = read, pack
+        self.type: tff.Type = pack.type_signature.result
+
+    def load(self, paths: tff.Value) -> tff.Value:
+        """{string[n]}@CLIENTS -> {`packing.Clients`}@CLIENTS, inside a federated computation."""
+        return tff.federated_map(self.pack, tff.federated_map(self.read, paths))
+
+
+def _join_each(fn: Any, count: tf.Tensor) -> Any:
+    """`fn(0)`, ..., `fn(count - 1)`, concatenated field by field."""
+    traced = tf.function(fn, autograph=False).get_concrete_function(tf.TensorSpec([], tf.int32))
+    parts = tf.nest.flatten(traced.structured_outputs)
+    shapes = [[None, *part.shape[1:]] for part in parts]
+
+    def step(index: tf.Tensor, lists: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        pairs = zip(lists, tf.nest.flatten(traced(index)), strict=True)
+        return index + 1, [tf.raw_ops.TensorListPushBack(input_handle=so_far, tensor=new) for so_far, new in pairs]
+
+    empty = [tf.raw_ops.EmptyTensorList(element_shape=-1, max_num_elements=-1, element_dtype=p.dtype) for p in parts]
+    _, lists = tf.while_loop(lambda index, _: index < count, step, (0, empty), parallel_iterations=1)
+    joined = [
+        tf.ensure_shape(tf.raw_ops.TensorListConcat(input_handle=h, element_dtype=p.dtype, element_shape=s)[0], s)
+        for h, p, s in zip(lists, parts, shapes, strict=True)
+    ]
+    return tf.nest.pack_sequence_as(traced.structured_outputs, joined)
+
+
+def fault_kinds(task: type[tasks.Task] | tasks.Task) -> list[bool]:
+    """Which of a client's three kinds of fault make it unusable for `task`."""
+    return [True, task.single_label, task.grouped]
+
+
+def usable(clients: packing.Clients, kinds: Any) -> tf.Tensor:
+    """bool[clients]: free of the `kinds` of fault, a bool[3]."""
+    return ~tf.reduce_any(tf.not_equal(clients.fault_causes, "") & kinds, axis=1)
+
+
+def first_faults(clients: packing.Clients, kinds: Any) -> decoding.Fault:
+    """Each client's first fault of those kinds, as vectors."""
+    counted = tf.not_equal(clients.fault_causes, "") & kinds
+    at = tf.argmax(tf.cast(counted, tf.int32), axis=1, output_type=tf.int32) + 3 * tf.range(tf.shape(counted)[0])
+    causes = tf.where(counted, clients.fault_causes, "")
+    return decoding.Fault(*(tf.gather(tf.reshape(part, [-1]), at) for part in (clients.fault_lines, causes)))
+
+
+def usable_or_stop(paths: tf.Tensor, clients: packing.Clients, task: tasks.Task, skip_bad: bool) -> tf.Tensor:
+    """bool[clients]: fit for `task`. Unless `skip_bad`, an unfit client raises `PATH:LINE: cause` instead."""
+    kinds = fault_kinds(task)
+    fit = usable(clients, kinds)
+    if skip_bad:
+        return fit
+
+    def stop() -> tf.Tensor:
+        with tf.control_dependencies([decoding.assert_no_fault(paths, first_faults(clients, kinds))]):
+            return tf.identity(fit)
+
+    return tf.cond(tf.reduce_all(fit), lambda: fit, stop)

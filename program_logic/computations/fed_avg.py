@@ -1,0 +1,131 @@
+"""Federated averaging over sites, as a `tff.learning.templates.LearningProcess`."""
+
+import collections
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from program_logic.computations import averaging as averaging_lib
+from program_logic.computations import client_update, clients, server_update, site_update, traversal
+from program_logic.models import model as model_lib
+
+
+class FedAvgState(NamedTuple):
+    weights: model_lib.Weights
+    optimizer: Any
+    averaging: Any
+    rounds: Any  # int32: how many are done
+    attempt: Any  # int32: how many attempts at the coming round were discarded
+
+
+def stamp_attempt(state: FedAvgState, round_number: int, attempt: int) -> FedAvgState:
+    """`train_model`'s `begin_attempt`: gives a retried round new shuffles, even when its cohort is the same."""
+    return state._replace(attempt=np.int32(attempt))
+
+
+def type_of(weights: model_lib.Weights) -> tff.Type:
+    return tff.to_type(tf.nest.map_structure(lambda w: tff.TensorType(w.dtype.type, w.shape), weights))
+
+
+def build_fed_avg(
+    model: model_lib.Model,
+    client: client_update.ClientSettings,
+    server: server_update.ServerSettings,
+    *,
+    initial_weights: model_lib.Weights | None = None,
+    loader: clients.ClientLoader | None = None,
+    averaging: averaging_lib.Averaging | None = None,
+    seed: int = 0,
+    skip_bad_clients: bool = False,
+    use_xla: bool = False,
+) -> tff.learning.templates.LearningProcess:
+    """Builds FedAvg, with L2 and FedProx.
+
+    next: (<FedAvgState@SERVER, {string[?]}@CLIENTS> -> <state=FedAvgState@SERVER, metrics@SERVER>). A TFF client
+    is a site. It trains the clients whose paths it is given, and sends back one `site_update.SiteSums`.
+
+    Args:
+        initial_weights: what `initialize` starts from, by default `model.initial_weights(seed)`.
+        loader: pass the first pass's, and files that a runtime has cached are not parsed again.
+        averaging: by default the mean weighted by rows.
+        skip_bad_clients: count a faulty file in the metrics and go on, in place of raising `DataError`.
+        use_xla: compile the client and server updates. Only for the embedded runtime: TFF's worker has no XLA.
+    """
+    loader = loader or clients.ClientLoader(model.features)
+    mean = averaging or averaging_lib.Averaging()
+    walk: traversal.Traversal = traversal.Stepwise() if use_xla else traversal.AtOnce()
+    start = initial_weights or model.initial_weights(seed)
+    weights_type = type_of(start)
+    update = server_update.ServerUpdate(server, tuple(tf.TensorSpec(w.shape) for w in start.trainable))
+    initialize_averaging = mean.initializer(weights_type.trainable)
+
+    @tff.tensorflow.computation
+    def initialize_server() -> Any:
+        return tf.nest.map_structure(_compact_constant, start), update.initial_state(), 0
+
+    @tff.federated_computation
+    def initialize() -> tff.Value:
+        weights, optimizer, zero = tff.federated_eval(initialize_server, tff.SERVER)
+        return tff.federated_zip(FedAvgState(weights, optimizer, initialize_averaging(), zero, zero))
+
+    @tff.tensorflow.computation
+    def train_site(orders: Any, paths: tf.Tensor, data: Any) -> site_update.SiteSums:
+        weights, rounds, attempt, *clip = orders
+        usable = clients.usable_or_stop(paths, data, model.task, skip_bad_clients or mean.private)
+        seeds = tf.stack([*np.array([seed % 2**64], np.uint64).view(np.int32), rounds, attempt])
+        return site_update.train_site(model, client, walk, weights, data, usable, seeds, *(clip or [None]))
+
+    @tff.tensorflow.computation
+    def server_step(trainable: Any, optimizer: Any, state: Any, rounds: tf.Tensor, total: Any) -> Any:
+        average = mean.finish(state, total)
+        denominator = tf.cast(average.denominator, tf.float32)
+        optimizer, trainable = walk.compile(update.step)(optimizer, trainable, average.update, denominator, rounds)
+        finite = tf.math.is_finite(tf.add_n([tf.reduce_sum(weight) for weight in trainable]))
+        train = collections.OrderedDict() if mean.private else _train_metrics(mean.tallies(total))
+        metrics = collections.OrderedDict(
+            client_work=collections.OrderedDict(train=train),
+            aggregator=average.measurements,
+            finalizer=collections.OrderedDict(update_non_finite=tf.cast(~finite, tf.int32)),
+        )
+        return trainable, optimizer, average.state, rounds + 1, 0, metrics
+
+    @tff.federated_computation(initialize.type_signature.result, clients.PATHS_AT_CLIENTS)
+    def run_round(state: tff.Value, paths: tff.Value) -> tff.learning.templates.LearningProcessOutput:
+        weights, optimizer, averaging_state, rounds, attempt = state
+        orders = (weights, rounds, attempt, *([mean.clip(averaging_state)] if mean.private else []))
+        sums = tff.federated_map(
+            train_site, (tff.federated_broadcast(tff.federated_zip(orders)), paths, loader.load(paths))
+        )
+        averaging_state, total = mean.aggregate(averaging_state, sums)
+        trainable, *rest, metrics = tff.federated_map(
+            server_step, (weights.trainable, optimizer, averaging_state, rounds, total)
+        )
+        state = tff.federated_zip(FedAvgState(model_lib.Weights(trainable, weights.non_trainable), *rest))
+        return tff.learning.templates.LearningProcessOutput(state, metrics)
+
+    state_type = initialize.type_signature.result.member
+    return tff.learning.templates.LearningProcess(
+        initialize,
+        run_round,
+        get_model_weights=tff.federated_computation(lambda state: state.weights, state_type),
+        set_model_weights=tff.federated_computation(
+            lambda state, weights: FedAvgState(weights, *list(state)[1:]), state_type, weights_type
+        ),
+    )
+
+
+def _compact_constant(weight: np.ndarray) -> tf.Tensor:
+    """Keeps a wide table of zeros out of the graph."""
+    return tf.constant(weight) if weight.any() else tf.raw_ops.Fill(dims=tf.constant(weight.shape, tf.int32), value=0.0)
+
+
+def _train_metrics(tallies: tf.Tensor) -> collections.OrderedDict:
+    counts = tf.unstack(tf.cast(tallies, tf.int64))
+    return collections.OrderedDict(
+        loss=tallies[site_update.LOSS] / tf.maximum(tallies[site_update.COUNTED], 1),
+        rows=counts[site_update.ROWS],
+        clients=counts[site_update.CLIENTS],
+        skipped_clients=counts[site_update.SKIPPED],
+    )

@@ -1,0 +1,146 @@
+"""Clients in the form that training reads: flat arrays, in which a row is a run of fixed-width chunks."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from program_logic.data import decoding
+from program_logic.data import features as features_lib
+
+CHUNK = 8  # Non-zeros in a chunk. A row's last chunk is padded with zeros.
+
+# The columns of `Clients.headers`. The first four count the client's share of the other arrays.
+ROWS, CHUNKS, COLUMNS, LABELS, DIGEST = range(5)
+# The columns of `Clients.rows`. Positions and query numbers start at 0 in each client.
+FIRST_CHUNK, CHUNK_COUNT, FIRST_LABEL, LABEL_COUNT, QUERY = range(5)
+# The columns of `Clients.fault_lines`: unreadable for any task, not one label a row, a row without a qid.
+UNREADABLE, NOT_ONE_LABEL, NO_QID = range(3)
+
+_BLOCK = 2**20  # Entries that are renumbered at a time, which bounds the size of the hash table.
+
+
+class Clients(NamedTuple):
+    """Clients end to end: joining two of these is a concatenation of each field.
+
+    The fields from `rows` on may be longer than `headers` says. The excess means nothing; it lets a runtime keep
+    their shapes steady. An unreadable client has no rows.
+    """
+
+    headers: tf.Tensor  # int32[clients, 5]; DIGEST is a hash of the parsed data, to seed the client's shuffles
+    fault_lines: tf.Tensor  # int64[clients, 3]
+    fault_causes: tf.Tensor  # string[clients, 3], "" for none
+    rows: tf.Tensor  # int32[rows, 5]
+    labels: tf.Tensor  # float64[labels]
+    columns: tf.Tensor  # int32[columns]: the model's columns that the client uses, each once
+    slots: tf.Tensor  # int32[chunks, CHUNK]: positions in the client's `columns`
+    values: tf.Tensor  # float32[chunks, CHUNK]
+
+
+FIRST_ROOMY_FIELD = Clients._fields.index("rows")
+
+
+class _Piece(NamedTuple):
+    columns: tf.Tensor
+    values: tf.Tensor
+    chunk_counts: tf.Tensor
+    labels: tf.Tensor
+    label_counts: tf.Tensor
+    qids: tf.Tensor
+    fault_lines: tf.Tensor
+    fault_causes: tf.Tensor
+
+
+def pack_client(contents: tf.Tensor, read_fault: tf.Tensor, features: features_lib.Features) -> Clients:
+    """Decodes and preprocesses one file's text. `read_fault` is why it could not be read, or ""."""
+
+    def each(rows: decoding.Rows) -> tuple[_Piece, decoding.Fault]:
+        rows, fault = features.transform(rows)
+        return _pack_piece(rows), fault
+
+    whole, fault = decoding.decode_text(contents, features.decode_options, each)
+    fault = decoding.first_fault(decoding.Fault(tf.constant(0, tf.int64), read_fault), fault)
+    readable = tf.cast(tf.equal(fault.cause, ""), tf.int32)
+    entries, values, chunk_counts, labels, label_counts, qids = (
+        part[: readable * tf.shape(part)[0]] for part in whole[:6]
+    )
+    columns, slots = _renumber(tf.reshape(entries, [-1]))
+    starts = [tf.cumsum(counts, exclusive=True) for counts in (chunk_counts, label_counts)]
+    rows = tf.stack([starts[0], chunk_counts, starts[1], label_counts, tf.unique(qids).idx], axis=1)
+    hashes = tf.concat([tf.fingerprint(tf.expand_dims(part, 0)) for part in (slots, values, labels)], axis=1)
+    digest = tf.reduce_sum(tf.bitcast(tf.reshape(hashes, [-1, 4]), tf.int32) // 8)
+    header = tf.stack([tf.size(qids), tf.shape(values)[0], tf.size(columns), tf.size(labels), digest])
+
+    # Of each kind of fault, the first piece's that has one.
+    first = tf.argmax(tf.cast(tf.not_equal(whole.fault_causes, ""), tf.int32), axis=0, output_type=tf.int32)
+    lines, causes = (
+        tf.concat([[own], tf.gather(tf.reshape(part, [-1]), first * 2 + [0, 1])], axis=0)
+        for own, part in zip(fault, whole[6:], strict=True)
+    )
+    return Clients(
+        *(tf.expand_dims(part, 0) for part in (header, lines, causes)),
+        rows,
+        labels,
+        columns,
+        tf.reshape(slots, [-1, CHUNK]),
+        values,
+    )
+
+
+def _pack_piece(rows: decoding.Rows) -> _Piece:
+    lengths = rows.row_lengths
+    chunk_counts = (lengths + (CHUNK - 1)) // CHUNK
+    starts = tf.cumsum(lengths, exclusive=True)
+    # Where each entry comes from. Padding repeats the row's last column, so that it adds none to the client.
+    sources = ranges(starts, starts + chunk_counts * CHUNK)
+    last = tf.expand_dims(tf.gather(starts + lengths - 1, owners(chunk_counts)), 1)
+    sources = tf.reshape(sources, [-1, CHUNK])
+    real, sources = sources <= last, tf.minimum(sources, last)
+
+    unlabelled = decoding.label_faults(rows)
+    no_qid = tf.equal(rows.qids, "")
+    first_without = tf.reduce_min(tf.where(no_qid, rows.lines, tf.int64.max))
+    no_qid_cause = tf.where(tf.reduce_any(no_qid), "the row has no qid, which ranking needs", "")
+    return _Piece(
+        columns=tf.gather(tf.cast(rows.indices, tf.int32), sources),
+        values=tf.gather(rows.values, sources) * tf.cast(real, tf.float32),
+        chunk_counts=chunk_counts,
+        labels=rows.labels,
+        label_counts=rows.label_counts,
+        qids=rows.qids,
+        fault_lines=tf.reshape([unlabelled.line, first_without], [1, 2]),
+        fault_causes=tf.reshape([unlabelled.cause, no_qid_cause], [1, 2]),
+    )
+
+
+def _renumber(entries: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """`tf.unique`, a block at a time."""
+
+    def step(done: tf.Tensor, known: tf.Tensor, slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        count = tf.minimum(tf.maximum(_BLOCK, tf.size(known)), tf.size(entries) - done)
+        grown, positions = tf.unique(tf.concat([known, tf.slice(entries, [done], [count])], axis=0))
+        new = tf.slice(positions, [tf.size(known)], [count])
+        return done + count, grown, tf.raw_ops.TensorListPushBack(input_handle=slots, tensor=new)
+
+    nothing = tf.slice(entries, [0], [0])
+    slots = tf.raw_ops.EmptyTensorList(element_shape=[-1], max_num_elements=-1, element_dtype=tf.int32)
+    _, columns, slots = tf.while_loop(
+        lambda done, *_: done < tf.size(entries),
+        step,
+        (0, nothing, slots),
+        shape_invariants=(tf.TensorShape([]), tf.TensorShape([None]), slots.shape),
+    )
+    joined = tf.raw_ops.TensorListConcat(input_handle=slots, element_dtype=tf.int32, element_shape=[None]).tensor
+    return columns, tf.reshape(joined, [-1])
+
+
+def owners(counts: tf.Tensor) -> tf.Tensor:
+    """[0] * counts[0] + [1] * counts[1] + ..., in far fewer ops than `tf.repeat`."""
+    marks = tf.raw_ops.DenseBincount(
+        input=tf.cumsum(counts), size=tf.reduce_sum(counts), weights=tf.zeros([0], tf.int32)
+    )
+    return tf.reshape(tf.cumsum(marks), [-1])
+
+
+def ranges(starts: tf.Tensor, stops: tf.Tensor) -> tf.Tensor:
+    """range(starts[0], stops[0]), range(starts[1], stops[1]), ..., end to end."""
+    return tf.raw_ops.RaggedRange(starts=starts, limits=stops, deltas=1).rt_dense_values

@@ -1,0 +1,84 @@
+"""A site's packed clients as one table of rows, for the passes that treat all rows alike."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import tensorflow as tf
+
+from program_logic.data import packing
+
+T = TypeVar("T")
+
+_BLOCK_CHUNKS = 2**17  # Unpacking takes about 40 bytes an entry, so it is done this many chunks at a time.
+
+
+class SiteRows(NamedTuple):
+    """The rows of a site's usable clients, client by client. All but `clients` and `columns` are int32[rows]."""
+
+    clients: packing.Clients
+    columns: tf.Tensor  # Each client's columns, end to end.
+    client: tf.Tensor
+    query: tf.Tensor  # Numbered across the site, below the site's row count: clients share no query.
+    first_chunk: tf.Tensor
+    chunk_count: tf.Tensor
+    first_label: tf.Tensor
+    label_count: tf.Tensor
+    first_column: tf.Tensor  # Where the row's client begins in `columns`.
+
+    def flat_labels(self) -> tf.Tensor:
+        """float64: every row's labels, end to end."""
+        return tf.gather(self.clients.labels, packing.ranges(self.first_label, self.first_label + self.label_count))
+
+    def fold_blocks(self, body: Callable[[tf.SparseTensor, T], T], carry: T) -> T:
+        """Folds `body(x, carry)` over consecutive blocks of rows, at least one.
+
+        The columns of `x` are positions in `self.columns`. It holds the zeros that pad each row.
+        """
+        ends = tf.cumsum(self.chunk_count)
+
+        def step(start: tf.Tensor, _: tf.Tensor, carry: T) -> tuple[tf.Tensor, tf.Tensor, T]:
+            budget = tf.reduce_sum(self.chunk_count[: start + 1]) + _BLOCK_CHUNKS
+            stop = tf.reduce_sum(tf.cast(ends <= budget, tf.int32))
+            return stop, stop < tf.size(ends), body(self._matrix(start, stop), carry)
+
+        return tf.while_loop(lambda _, more, __: more, step, (0, True, carry), parallel_iterations=1)[2]
+
+    def _matrix(self, start: tf.Tensor, stop: tf.Tensor) -> tf.SparseTensor:
+        first, count, offsets = (
+            tf.slice(part, [start], [stop - start]) for part in (self.first_chunk, self.chunk_count, self.first_column)
+        )
+        chunks, rows = packing.ranges(first, first + count), tf.expand_dims(packing.owners(count), 1)
+        positions = tf.gather(self.clients.slots, chunks) + tf.gather(offsets, rows)
+        indices = tf.reshape(tf.stack([tf.tile(rows, [1, packing.CHUNK]), positions], axis=2), [-1, 2])
+        values = tf.reshape(tf.gather(self.clients.values, chunks), [-1])
+        shape = tf.stack([stop - start, tf.size(self.columns)])
+        return tf.SparseTensor(tf.cast(indices, tf.int64), values, tf.cast(shape, tf.int64))
+
+
+def site_rows(clients: packing.Clients, usable: tf.Tensor) -> SiteRows:
+    """The rows of the clients for which `usable`, bool[clients], holds."""
+    sizes = tf.unstack(clients.headers, axis=1)[: packing.DIGEST]
+    starts = [tf.cumsum(size, exclusive=True) for size in sizes]
+    counts = sizes[packing.ROWS] * tf.cast(usable, tf.int32)
+    client = packing.owners(counts)
+    positions = packing.ranges(starts[packing.ROWS], starts[packing.ROWS] + counts)
+    own = tf.unstack(tf.gather(clients.rows, positions), axis=1)
+    return SiteRows(
+        clients=clients,
+        columns=tf.slice(clients.columns, [0], [tf.reduce_sum(sizes[packing.COLUMNS])]),
+        client=client,
+        query=own[packing.QUERY] + tf.gather(tf.cumsum(counts, exclusive=True), client),
+        first_chunk=own[packing.FIRST_CHUNK] + tf.gather(starts[packing.CHUNKS], client),
+        chunk_count=own[packing.CHUNK_COUNT],
+        first_label=own[packing.FIRST_LABEL] + tf.gather(starts[packing.LABELS], client),
+        label_count=own[packing.LABEL_COUNT],
+        first_column=tf.gather(starts[packing.COLUMNS], client),
+    )
+
+
+def padded_labels(labels: tf.Tensor, first: tf.Tensor, count: tf.Tensor, most: tf.Tensor | int) -> tf.Tensor:
+    """float64[rows, most]: `count[r]` of `labels` from `first[r]` on, then NaN. `labels` must not be empty."""
+    places = tf.range(most)
+    present = places < tf.expand_dims(count, 1)
+    found = tf.gather(labels, tf.where(present, tf.expand_dims(first, 1) + places, 0))
+    return tf.where(present, found, tf.constant(float("nan"), tf.float64))
