@@ -17,7 +17,7 @@ class Entries(NamedTuple):
 
     def owners(self) -> tf.Tensor:
         """int64[n]: each entry's row."""
-        return tf.cast(tidying._row_ids(self.lengths), tf.int64)
+        return tf.cast(tidying.row_ids(self.lengths), tf.int64)
 
     def count(self, mask: tf.Tensor) -> tf.Tensor:
         """int32[rows]: how many of each row's entries are in `mask`, bool[n]."""

@@ -13,7 +13,7 @@ Fields = dict[str, tf.Tensor]
 
 # A key, then its value in one of four groups. In `a= b=2`, `a` is empty and does not swallow `b`.
 _PAIR = r'([^\s=#]+)(?:\s*=\s*"([^"]*)"|\s+=\s*(\S*)|=(\S+)|=\s+([^\s=]+)(?:\s|$)|=)'
-_NUMBERS = {"float": (grammar._NUMBER, tf.float32), "int64": (rf"[+-]?\d{{1,{grammar.INT64_DIGITS}}}", tf.int64)}
+_NUMBERS = {"float": (grammar.NUMBER, tf.float32), "int64": (rf"[+-]?\d{{1,{grammar.INT64_DIGITS}}}", tf.int64)}
 
 
 def read(features: Sequence[Feature], qids: tf.Tensor, comments: tf.Tensor, lines: tf.Tensor) -> tuple[Fields, Fault]:

@@ -15,19 +15,21 @@ WRONG_COUNT = "three whole numbers make a count header, but the file has another
 INT64_DIGITS = 18  # Every number of this many digits fits.
 SURPLUS_DECIMALS = r"(\.\d{20})\d+"
 HAS_LONG_NUMBER = rf"\C*[\d.eE+-]{{{limits.MAX_NUMBER_CHARACTERS + 1}}}\C*"
-QID = "qid:[^\\x00-\\x20:\u00a0\ufeff]+"
+SPACED_COLON = r":[ \t]+"
+QID = "qid:[ \t]*[^\\x00-\\x20:\u00a0\ufeff]+"
 
-_NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _WHOLE = r"[+-]?\d+(?:\.0*)?"
-_LABELS = rf"(?:{_NUMBER}|{_WHOLE}(?:{SPACE}*,{SPACE}*{_WHOLE})+)"
+_LABELS = rf"(?:{NUMBER}|{_WHOLE}(?:{SPACE}*,{SPACE}*{_WHOLE})+)"
 _SHORT_INDEX = rf"\d{{1,{INT64_DIGITS}}}"
 _SHORT_NUMBER = r"[+-]?(?:\d(?:\.\d{0,20})?(?:[eE][+-]?\d{1,3})?|\d{1,12}(?:\.\d{0,17})?)"
 
-# The commonest lines, which can be converted just as they are.
-PLAIN_LINE = (
-    rf"[ \t]*(?:{_SHORT_NUMBER}|\d{{1,9}}(?:,\d{{1,9}})+|{_SHORT_INDEX}:{_SHORT_NUMBER})?"
-    rf"(?:[ \t]+{_SHORT_INDEX}:{_SHORT_NUMBER})*\s*"
-)
+_PLAIN_LABELS = rf"{_SHORT_NUMBER}|\d{{1,9}}(?:,\d{{1,9}})+"
+_PLAIN_PAIRS = rf"(?:[ \t]+{_SHORT_INDEX}:{_SHORT_NUMBER})*\s*"
+
+# The commonest lines, whose numbers can be converted just as they are.
+PLAIN_LINE = rf"[ \t]*(?:{_PLAIN_LABELS}|{_SHORT_INDEX}:{_SHORT_NUMBER})?{_PLAIN_PAIRS}"
+PLAIN_BUT_FOR_QID = rf"(?:{_PLAIN_LABELS})?(?:[ \t]+{QID})?{_PLAIN_PAIRS}"
 
 NOT_FINITE = "a value is not a finite number within the range of float32"
 LABEL_NOT_FINITE = "the label is not a finite number within the range of float32"
@@ -43,7 +45,7 @@ def index_too_high(max_index: int | None) -> str:
 
 def valid_words(max_index: int | None) -> str:
     """One or more words that can begin a line, each followed by spaces."""
-    pair = rf"{_any_index() if max_index is None else _SHORT_INDEX}:{_NUMBER}{SPACE}+"
+    pair = rf"{_any_index() if max_index is None else _SHORT_INDEX}:{NUMBER}{SPACE}+"
     return rf"{SPACE}*(?:(?:{_LABELS}{SPACE}+)?{QID}{SPACE}+|{_LABELS}{SPACE}+|{pair})(?:{pair})*"
 
 
@@ -60,7 +62,7 @@ def diagnoses(max_index: int | None) -> list[tuple[str, str]]:
         (rf"#?\d+:[^\s,;]*[,;]{text}", "a value holds a comma or semicolon; write 0.5, with spaces between pairs"),
         (rf"#?\d+:{not_finite}", NOT_FINITE),
         (rf"#?\d+:(?:\s|[^\s:]*:){text}", "an index:value pair has no value, or no space after it"),
-        (rf"#?\d+:{_NUMBER}{SPACE}{text}", index_too_high(max_index)),
+        (rf"#?\d+:{NUMBER}{SPACE}{text}", index_too_high(max_index)),
         (rf"#?\d+:{text}", "a value is not a number"),
         (rf"#?[^\s:,]*:{text}", "an index is not a whole number of 0 or more"),
         (rf"#{text}", "expected an index:value pair"),

@@ -6,6 +6,7 @@ MAX_MODEL_WEIGHTS = 2**27  # 512 MiB as float32; an optimizer keeps several tens
 
 MAX_LINE_BYTES = 32 * 2**20
 MAX_FILE_BYTES = 2**30  # One client, also once unpacked.
+MAX_PARTITION_CLIENTS = 1_000_000
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_NUMBER_CHARACTERS = 31  # The most that TensorFlow converts.
 

@@ -40,17 +40,25 @@ def _take_apart(
     replace, length = tf.strings.regex_replace, tf.strings.length
     words = replace(lines, r"#\C*", "")
     comments = tf.strings.strip(tf.strings.substr(lines + " ", length(words) + 1, _all(lines, -1)))
-    words = replace(tf.strings.strip(words), ":[ \t]+", ":") + " "
-
     numbers = replace(words, grammar.QID, "", replace_global=False)
     qid_lengths = tf.maximum(length(words) - length(numbers) - len("qid:"), 0)
     qids = tf.strings.substr(replace(words, "^[^q:]*(?:qid:)?", "", replace_global=False), _all(lines, 0), qid_lengths)
-    numbers = replace(numbers, grammar.SURPLUS_DECIMALS, r"\1")
+    qids = tf.strings.strip(qids)
 
-    valid = tf.strings.regex_full_match(words, f"{grammar.SPACE}*|{grammar.valid_words(max_index)}")
-    valid &= short & ~tf.strings.regex_full_match(numbers, grammar.HAS_LONG_NUMBER)
-    bad = tf.where(~valid)[:1]
-    cause = tf.where(tf.gather(short, bad), _diagnose(tf.gather(words, bad), max_index), limits.LINE_TOO_LONG)
+    # Only unusual lines pay for the remaining passes.
+    unusual = tf.where(~(short & tf.strings.regex_full_match(words, grammar.PLAIN_BUT_FOR_QID)))
+    spaced = replace(tf.strings.strip(tf.gather_nd(words, unusual)), grammar.SPACED_COLON, ":") + " "
+    mended = replace(
+        replace(tf.gather_nd(numbers, unusual), grammar.SPACED_COLON, ":"), grammar.SURPLUS_DECIMALS, r"\1"
+    )
+    numbers = tf.tensor_scatter_nd_update(numbers, unusual, mended)
+    valid = tf.strings.regex_full_match(spaced, f"{grammar.SPACE}*|{grammar.valid_words(max_index)}")
+    valid &= tf.gather_nd(short, unusual) & ~tf.strings.regex_full_match(mended, grammar.HAS_LONG_NUMBER)
+
+    first = tf.where(~valid)[:1]
+    bad = tf.gather_nd(unusual, first)
+    cause = _diagnose(tf.gather_nd(spaced, first), max_index)
+    cause = tf.where(tf.gather_nd(short, bad), cause, limits.LINE_TOO_LONG)
     fault = Fault(tf.reduce_sum(tf.gather(line_numbers, bad)), tf.strings.reduce_join(cause))
 
     count = tf.minimum(tf.shape(lines, tf.int64), tf.reduce_min(bad))
@@ -70,7 +78,7 @@ def _diagnose(invalid: tf.Tensor, max_index: int | None) -> tf.Tensor:
 
 
 def _convert(checked: _Checked, wide: bool) -> Rows:
-    """Finds the numbers by their byte offsets, which takes a third of the time that splitting strings does."""
+    """Finds the numbers by their byte offsets, which is faster than splitting strings."""
     text = tf.strings.join([" ", tf.strings.reduce_join(checked.numbers, separator=" "), " "])
     line_bounds = tf.cumsum(tf.pad(tf.cast(tf.strings.length(checked.numbers) + 1, tf.int64), [[1, 0]]))
     codes = tf.io.decode_raw(text, tf.int8)  # Signed, so that the bytes of non-ASCII spaces are below " ".

@@ -37,7 +37,7 @@ def _mend(
     rows: Rows, fault: Fault, ascending: tf.Tensor, max_index: int | None, repeated_indices: str
 ) -> tuple[Rows, Fault]:
     count = tf.size(rows.lines)
-    pair_rows, label_rows = _row_ids(rows.row_lengths), _row_ids(rows.label_counts)
+    pair_rows, label_rows = row_ids(rows.row_lengths), row_ids(rows.label_counts)
     indices, values = tf.cond(ascending, lambda: (rows.indices, rows.values), lambda: _sort(rows, pair_rows))
     repeats = _equals_next(indices) & _equals_next(pair_rows)  # All of a run but its last.
     if repeated_indices == "sum":
@@ -100,7 +100,7 @@ def _equals_next(keys: tf.Tensor) -> tf.Tensor:
     return tf.equal(keys, tf.concat([keys, tf.bitwise.invert(keys[-1:])], 0)[1:])
 
 
-def _row_ids(lengths: tf.Tensor) -> tf.Tensor:
+def row_ids(lengths: tf.Tensor) -> tf.Tensor:
     """[2, 0, 1] gives [0, 0, 2]. `tf.repeat` does the same but is slow to trace."""
     return tf.cumsum(_lengths(tf.cumsum(lengths), tf.reduce_sum(lengths)))
 
