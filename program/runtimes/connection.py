@@ -1,6 +1,7 @@
 """One connection to a worker: TFF's `RemoteExecutor` with deadlines, a byte count, and errors that quote no data."""
 
 import collections
+import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
@@ -66,7 +67,8 @@ class Connection:
         self._executor = tff.framework.RemoteExecutor(
             tff.framework.RemoteExecutorGrpcStub(self._channel), dispose_batch_size=1
         )
-        self._functions: dict[int, tuple[object, RemoteValue]] = {}
+        self._constants: dict[int, tuple[object, RemoteValue]] = {}
+        self._lock = threading.Lock()
         try:
             self._executor.set_cardinalities({tff.CLIENTS: 1})
         except SiteError:
@@ -80,6 +82,14 @@ class Connection:
     def value(self, value: object, value_type: tff.Type) -> RemoteValue:
         return _result(self._executor.create_value(value, value_type))
 
+    def constant(self, value: object, value_type: tff.Type) -> RemoteValue:
+        """Like `value`, but sent only the first time that this very object is given."""
+        with self._lock:
+            if id(value) not in self._constants:  # The entry keeps the object alive, and so its id unique.
+                sendable = value.proto if isinstance(value, tff.framework.CompiledComputation) else value
+                self._constants[id(value)] = value, self.value(sendable, value_type)
+            return self._constants[id(value)][1]
+
     def struct(self, elements: Sequence[RemoteValue]) -> RemoteValue:
         return _result(self._executor.create_struct(list(elements)))
 
@@ -90,11 +100,7 @@ class Connection:
         self, computation: tff.Computation | tff.framework.CompiledComputation, argument: RemoteValue | None
     ) -> RemoteValue:
         """Starts a call. A computation is sent once, since the engine builds a session for each copy that it gets."""
-        if id(computation) not in self._functions:
-            graph = computation if isinstance(computation, tff.Computation) else computation.proto
-            # Holding the computation keeps its id from being reused.
-            self._functions[id(computation)] = computation, self.value(graph, computation.type_signature)
-        return _result(self._executor.create_call(self._functions[id(computation)][1], argument))
+        return _result(self._executor.create_call(self.constant(computation, computation.type_signature), argument))
 
     def compute(self, value: RemoteValue) -> Any:
         self._channel.free_dropped_values()

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow_federated as tff
 
 from program.runtimes.connection import Connection, Endpoint, RemoteValue
-
-Value = Any  # Nested tuples that follow a TFF type, of numpy values and handles.
+from program.runtimes.graphs import flatten
+from program.runtimes.values import Value
 
 _LARGE_BYTES = 1 << 16
 
@@ -20,6 +20,9 @@ class Traffic(NamedTuple):
 
     sent: int = 0
     received: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.sent:,} bytes to the workers and {self.received:,} from them"
 
 
 @attrs.frozen(eq=False)
@@ -48,18 +51,21 @@ class RemoteSite:
         self.endpoint, self.traffic = endpoint, Traffic()
         self._connection: Connection | None = None
         self._uploads: dict[int, tuple[np.ndarray, RemoteValue]] = {}
-        self._upload_lock, self._traffic_lock = threading.Lock(), threading.Lock()
+        self.lock = threading.RLock()
 
     @property
     def connection(self) -> Connection:
         assert self._connection is not None, "Call connect() first."
         return self._connection
 
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None and not self._connection.broken
+
     def connect(self) -> None:
-        """Makes sure of a working connection. Call it between invocations, since a new one has none of the handles."""
-        if self._connection is None or self._connection.broken:
-            self.close()
-            self._connection = Connection(self.endpoint, self._count)
+        """Connects afresh. Call it between invocations, since the new engine has none of the handles."""
+        self.close()
+        self._connection = Connection(self.endpoint, self._count)
 
     def call(self, computation: tff.framework.CompiledComputation, argument: Value | None) -> Value:
         parameter = computation.type_signature.parameter
@@ -72,16 +78,16 @@ class RemoteSite:
             return value
         if whole := _whole(value):
             return _plain(self.connection.compute(self._select(*whole)))
-        remote = [leaf for leaf in _leaves(value) if isinstance(leaf, Handle)]
+        remote = [leaf for leaf in flatten(value) if isinstance(leaf, Handle)]
         selected = self.connection.struct([self._select(leaf.root, leaf.path) for leaf in remote])
         return _fill(value, iter(self.connection.compute(selected)))
 
-    def forget_uploads(self) -> None:
-        """Lets go of the arrays of an invocation that has ended."""
+    def end_invocation(self) -> None:
+        """Lets go of the invocation's arrays."""
         self._uploads.clear()
 
     def close(self) -> None:
-        self.forget_uploads()
+        self.end_invocation()
         if self._connection is not None:
             self._connection.close()
             self._connection = None
@@ -91,11 +97,11 @@ class RemoteSite:
         if whole := _whole(value):
             return self._select(*whole)
         if _is_large(value):
-            with self._upload_lock:  # The threads get the same broadcast arrays: one sends them for all.
+            with self.lock:  # The threads get the same broadcast arrays: one sends them for all.
                 if id(value) not in self._uploads:
                     self._uploads[id(value)] = value, self.connection.value(value, value_type)
                 return self._uploads[id(value)][1]
-        if _is_local(value) and not any(map(_is_large, _leaves(value))):
+        if _is_local(value) and not any(map(_is_large, flatten(value))):
             return self.connection.value(value, value_type)
         return self.connection.struct([self._place(*part) for part in zip(value, value_type, strict=True)])
 
@@ -105,7 +111,7 @@ class RemoteSite:
         return root
 
     def _count(self, sent: int, received: int) -> None:
-        with self._traffic_lock:
+        with self.lock:
             self.traffic = Traffic(self.traffic.sent + sent, self.traffic.received + received)
 
 
@@ -123,16 +129,8 @@ def _whole(value: Value) -> tuple[RemoteValue, tuple[int, ...]] | None:
     return (root, path) if same else None
 
 
-def _leaves(value: Value) -> Iterator[Value]:
-    if isinstance(value, tuple):
-        for part in value:
-            yield from _leaves(part)
-    else:
-        yield value
-
-
 def _is_local(value: Value) -> bool:
-    return not any(isinstance(leaf, Handle) for leaf in _leaves(value))
+    return not any(isinstance(leaf, Handle) for leaf in flatten(value))
 
 
 def _is_large(value: Value) -> bool:
