@@ -12,6 +12,13 @@ MAX_DEPTH = 32
 MAX_NODES = 200_000
 _MAX_UNQUOTED = 10_000  # PyYAML takes quadratic time to read a base-60 number such as 1:1:1:...
 
+# What pasting leaves in a line, and PyYAML's message does not name.
+_HINTS = {
+    rb"^ *\t": "indent YAML with spaces, not tabs",
+    rb"^[^:]*:?\xc2\xa0": "the line has a no-break space; retype its spaces",
+    rb"^```": "remove the ``` lines around the YAML",
+}
+
 
 class _Loader(yaml.CSafeLoader):
     """Refuses a repeated key, where PyYAML would silently keep the last."""
@@ -44,14 +51,22 @@ def load(path: str) -> Any:
     except OSError as error:
         raise errors.UserError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        tabs = re.match(rb" *\t", b"".join(text.splitlines()[line : line + 1]))
-        cause = "indent YAML with spaces, not tabs" if tabs else " ".join(filter(None, [error.context, error.problem]))
-        raise errors.UserError(f"{path}:{line + 1}: {cause}") from None
+        raise errors.UserError(f"{path}:{_explain(error, text)}") from None
     except yaml.reader.ReaderError:
         raise errors.UserError(f"{path}: not plain UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, LookupError) as error:  # From a tagged or outsized scalar, such as `!!int x`.
         raise errors.UserError(f"{path}: a value cannot be read: {str(error)[:200]}") from None
+
+
+def _explain(error: yaml.MarkedYAMLError, text: bytes) -> str:
+    """`LINE: cause`. The parser often stops one line after the mistake."""
+    last = error.problem_mark.line + 1 if error.problem_mark else 1
+    first = max(last - 1, 1)
+    for number, line in enumerate(text.splitlines()[first - 1 : last], first):
+        for pattern, hint in _HINTS.items():
+            if re.match(pattern, line):
+                return f"{number}: {hint}"
+    return f"{last}: {' '.join(filter(None, [error.context, error.problem]))}"
 
 
 def _check_expansion(text: bytes) -> None:

@@ -121,7 +121,7 @@ def _feature(entry: Any) -> Feature:
     if not indices and not re.fullmatch(r'[^\s=#"]+', name):
         raise errors.UserError("name must be an index (f_7), a range (f_10-20) or a comment's key, without spaces")
     trainable = _get(entry, "trainable", bool, True)
-    dtype = _get(entry, "dtype", str, "float" if indices else "" if trainable else "string")
+    dtype = _get(entry, "dtype", str, "float" if indices else "" if trainable else "string").lower()
     if not dtype:
         raise errors.UserError("a trainable field needs a dtype: float, int64 or string")
     if dtype not in _DTYPES:

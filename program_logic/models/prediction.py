@@ -2,97 +2,73 @@
 
 import collections
 import concurrent.futures
-import io
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import decoding, files, grammar, limits
+from program_logic.data import streaming
 from program_logic.models import csv_rows, released
 
-# A little under a piece of the decoder's, so that a chunk with its last line is usually one piece.
-_CHUNK_BYTES = decoding.PIECE_BYTES - 2**14
+# With many classes, a batch's output is far larger than its text.
+_MOST_CELLS = 2**21
 
 
 class Predictor:
     """A released model, loaded once."""
 
     def __init__(self, model_dir: str | os.PathLike) -> None:
-        self._record = released.read_record(model_dir)
-        self._graph = released.load_graph(model_dir)
-        self._score = tf.function(self._score_chunk, autograph=False).get_concrete_function(
-            tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int64)
+        record, graph = released.read_record(model_dir), released.load_graph(model_dir)
+
+        def score(lines: tf.Tensor, numbers: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            result = graph.score_lines(lines)
+            numbers = numbers[: tf.shape(result["outputs"]["scores"])[0]]  # After a fault there may be no rows.
+            logged = [result["logged"][name] for name in record.logged]
+            return csv_rows.rows(record.spec, numbers, result["outputs"], logged), *result["fault"]
+
+        self._header = csv_rows.header(record.spec, itertools.chain(*record.logged.values()))
+        self._most_rows = max(1, _MOST_CELLS // self._header.count(b","))
+        self._graph = graph  # It owns the weights.
+        self._score = tf.function(score, autograph=False).get_concrete_function(
+            tf.TensorSpec([None], tf.string), tf.TensorSpec([None], tf.int64)
         )
 
     def write_csv(self, path: str, write: Callable[[bytes], Any]) -> int:
         """Hands `write` the header, then a row for each example of the file, in order. Returns how many."""
-        write(csv_rows.header(self._record.spec, itertools.chain(*self._record.logged.values())))
-        threads = len(os.sched_getaffinity(0))
+
+        def score(batch: streaming.Batch) -> tuple[bytes, int]:
+            tensors = tf.constant(batch.lines, tf.string), tf.constant(np.array(batch.numbers, np.int64))
+            text, position, cause = (value.numpy() for value in self._score(*tensors))
+            if cause:
+                raise errors.DataError(f"{path}:{batch.numbers[position - 1]}: {cause.decode()}")
+            return text, len(batch.lines)
+
+        write(self._header)
         rows = 0
-        with files.open_stream(path) as stream, concurrent.futures.ThreadPoolExecutor(threads) as pool:
-            chunks = _Chunks(stream)
-            for text, count, fault in _in_order(pool, self._run, chunks, ahead=2 * threads):
-                if fault.cause:
-                    raise errors.DataError(os.fsdecode(decoding.describe_fault(os.fsencode(path), fault).numpy()))
-                write(text)
-                rows += count
-        if chunks.declared_rows is not None and not rows <= chunks.declared_rows <= chunks.lines - 1:
-            raise errors.DataError(f"{path}:1: {grammar.WRONG_COUNT}")
+        for text, count in _map_in_order(score, _batches(path, self._most_rows)):
+            write(text)
+            rows += count
         return rows
 
-    def _run(self, chunk: bytes, lines_before: int) -> tuple[bytes, int, decoding.Fault]:
-        text, count, fault = self._score(tf.constant(chunk), tf.constant(lines_before, tf.int64))
-        return text.numpy(), int(count), decoding.Fault(fault.line.numpy(), fault.cause.numpy())
 
-    def _score_chunk(self, chunk: tf.Tensor, lines_before: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, decoding.Fault]:
-        # A chunk opens with a line end, so that no row can pass for a count header: its first row is on line 2.
-        shift = lines_before - 1
-
-        def each(rows: decoding.Rows) -> tuple[tuple[tf.Tensor, tf.Tensor], decoding.Fault]:
-            result = self._graph.score_rows(*released.scored_parts(rows))
-            logged = [result["logged"][name] for name in self._record.logged]
-            text = csv_rows.rows(self._record.spec, rows.lines + shift, result["outputs"], logged)
-            return (text[None], tf.shape(rows.lines)), decoding.Fault(*result["fault"])
-
-        options = decoding.DecodeOptions(None, self._record.features["repeated_indices"])
-        (texts, counts), fault = decoding.decode_text(chunk, options, each)
-        return tf.strings.reduce_join(texts), tf.reduce_sum(counts), fault._replace(line=fault.line + shift)
+def _batches(path: str, most_rows: int) -> Iterator[streaming.Batch]:
+    for lines, numbers in streaming.row_batches(path):
+        for start in range(0, len(lines), most_rows):
+            yield streaming.Batch(lines[start : start + most_rows], numbers[start : start + most_rows])
 
 
-class _Chunks:
-    """A stream as (whole lines after one line end, the number of lines before them), less its count header."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        # Latin-1 maps bytes to characters one to one: the wrapper only finds the line ends, of any kind.
-        self._text = io.TextIOWrapper(stream, "latin-1")
-        self.declared_rows: int | None = None
-        self.lines = 0
-
-    def __iter__(self) -> Iterator[tuple[bytes, int]]:
-        while text := self._text.read(_CHUNK_BYTES):
-            chunk = f"\n{text}{self._text.readline(limits.MAX_LINE_BYTES + 1)}".encode("latin-1")
-            if not self.lines and (header := re.match(f"\n{grammar.COUNT_HEADER}(?=\n|$)", _opening(chunk), re.ASCII)):
-                self.declared_rows = int(header[1])
-                chunk = b"\n" + chunk[len(header[0].encode()) :]
-            yield chunk, self.lines
-            self.lines += chunk.count(b"\n") - chunk.endswith(b"\n")
-
-
-def _opening(chunk: bytes) -> str:
-    return chunk[:256].decode(errors="replace")
-
-
-def _in_order(pool: concurrent.futures.Executor, function: Callable, jobs: Iterable, ahead: int) -> Iterator[Any]:
-    """Like `pool.map`, which would read all of `jobs` at once."""
+def _map_in_order(function: Callable, jobs: Iterable) -> Iterator:
+    """On all cores. `Executor.map` would read all of `jobs` at once."""
+    threads = len(os.sched_getaffinity(0))
     pending: collections.deque[concurrent.futures.Future] = collections.deque()
-    for job in jobs:
-        pending.append(pool.submit(function, *job))
-        if len(pending) > ahead:
-            yield pending.popleft().result()
-    for future in pending:
-        yield future.result()
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        for job in jobs:
+            pending.append(pool.submit(function, job))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()

@@ -12,7 +12,6 @@ import tensorflow as tf
 from google.protobuf import message
 
 from program_logic import errors
-from program_logic.data.rows import Rows
 from program_logic.models.model import ModelSpec, Weights
 
 FORMAT_VERSION = 1
@@ -70,13 +69,9 @@ def read_model(directory: str | os.PathLike) -> tuple[ModelSpec, Weights]:
 
 
 def load_graph(directory: str | os.PathLike) -> Any:
-    """The SavedModel. Its `score_rows(*scored_parts(rows))` gives `outputs`, `logged` and `fault`, and never raises."""
+    """The SavedModel. Its `score_lines(lines)` never raises: it gives `outputs`, `logged` and `fault`."""
     with _reading(directory):
         return tf.saved_model.load(os.fspath(directory))
-
-
-def scored_parts(rows: Rows) -> tuple[tf.Tensor, ...]:
-    return rows.indices, rows.values, rows.row_lengths, rows.qids, rows.comments, rows.lines
 
 
 @contextlib.contextmanager

@@ -4,18 +4,22 @@ import os
 import pathlib
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from program_logic.data import decoding, derivation, fields, layout, preprocessing
+from program_logic.data import fields, preprocessing
 from program_logic.data.entries import Entries
+from program_logic.data.feature_config import Feature
 from program_logic.data.rows import Fault, describe_fault, first_fault
 from program_logic.models import released, serving_inputs
 from program_logic.models.model import Model, Weights
 from program_logic.models.released import read_model, read_record
 
 __all__ = ["export_model", "read_model", "read_record"]
+
+_Outputs = dict[str, tf.Tensor]
 
 # Past every table, with room to add an offset.
 _UNSEEN_INDEX = 2**62
@@ -39,13 +43,7 @@ def export_model(directory: str | os.PathLike, model: Model, weights: Weights) -
             tf.saved_model.save(servable, os.fspath(directory), servable.entry_points, options)
         except tf.errors.OpError as error:
             raise OSError(error.message.rpartition("; ")[2]) from error
-    logged = {
-        feature.node_name: [f"f_{index}" for index in feature.indices]
-        if len(feature.indices) > 1
-        else [feature.node_name]
-        for feature in model.features.parsed
-        if feature.log_at_inference
-    }
+    logged = {feature.node_name: _column_names(feature) for feature in _logged(model)}
     record = released.Record(model.spec, model.features.settings(), logged, *map(len, weights))
     released.write_record(pathlib.Path(directory), record)
 
@@ -53,65 +51,69 @@ def export_model(directory: str | os.PathLike, model: Model, weights: Weights) -
 def _build_servable(model: Model, weights: Weights) -> tf.Module:
     features = model.features
     held = Weights(*(tuple(tf.Variable(value, trainable=False, name="weight") for value in part) for part in weights))
-    entries_spec = Entries(_vector(tf.int64), _vector(tf.float32), _vector(tf.int32))
     fields_spec = {f.node_name: _vector(preprocessing.DTYPES[f.dtype]) for f in features.parsed if not f.indices}
 
-    def score(given: Entries, values: fields.Fields, lines: tf.Tensor) -> tuple[dict[str, tf.Tensor], Fault]:
-        if not features.hash_buckets:
-            given = given._replace(keys=tf.where(given.keys < 0, _UNSEEN_INDEX, tf.minimum(given.keys, _UNSEEN_INDEX)))
-        columns, fault = features.columns(given, values, lines)
-        cells = tf.stack([columns.owners(), columns.keys], axis=1)
-        x = tf.SparseTensor(cells, columns.values, [tf.size(lines, tf.int64), model.spec.width])
-        outputs = model.predict(held, x)
-        overflows = ~tf.reduce_all(tf.math.is_finite(outputs["scores"]), axis=1)
-        return outputs, first_fault(fault, fields.fault_where(overflows, lines, "the values are too large to score"))
+    @_traced(Entries(_vector(tf.int64), _vector(tf.float32), _vector(tf.int32)), fields_spec, _vector(tf.int64))
+    def score(given: Entries, values: fields.Fields, lines: tf.Tensor) -> tuple[_Outputs, Fault]:
+        return _score(model, held, given, values, lines)
 
-    score = _trace(score, entries_spec, fields_spec, _vector(tf.int64))
+    @_traced(_vector(tf.string))
+    def score_lines(lines: tf.Tensor) -> dict[str, Any]:
+        examples = serving_inputs.from_lines(features, lines)
+        outputs, fault = score(examples.given, examples.values, examples.lines)
+        logged = {feature.node_name: examples.value_of(feature) for feature in _logged(model)}
+        return {"outputs": outputs, "logged": logged, "fault": tuple(first_fault(examples.fault, fault))}
 
-    def score_rows(*parts: tf.Tensor) -> dict[str, Any]:
-        given, (qids, comments, lines) = Entries(*parts[:3]), parts[3:]
-        values, fault = features.read_fields(qids, comments, lines)
-        outputs, later_fault = score(given, values, lines)
-        logged = {}
-        for feature in features.parsed:
-            if feature.log_at_inference and feature.indices:
-                logged[feature.node_name] = derivation.to_dense(given, layout.IndexSet([feature.indices]))
-            elif feature.log_at_inference:
-                logged[feature.node_name] = values[feature.node_name]
-        return {"outputs": outputs, "logged": logged, "fault": tuple(first_fault(fault, later_fault))}
+    @_traced(_vector(tf.string, "lines"))
+    def serve_lines(lines: tf.Tensor) -> _Outputs:
+        result = score_lines(lines)
+        return _unless(Fault(*result["fault"]), "lines", result["outputs"])
 
-    score_rows = _trace(score_rows, *entries_spec, _vector(tf.string), _vector(tf.string), _vector(tf.int64))
-
-    def serve_lines(lines: tf.Tensor) -> dict[str, tf.Tensor]:
-        rows, fault = decoding.decode_lines(lines, decoding.DecodeOptions(None, features.repeated_indices))
-        result = score_rows(*released.scored_parts(rows))
-        return _unless(first_fault(fault, Fault(*result["fault"])), "lines", result["outputs"])
-
-    def serve_protos(protos: tf.Tensor) -> dict[str, tf.Tensor]:
+    @_traced(_vector(tf.string, "protos"))
+    def serve_protos(protos: tf.Tensor) -> _Outputs:
         examples = serving_inputs.from_protos(features, protos)
         outputs, fault = score(examples.given, examples.values, examples.lines)
         return _unless(first_fault(examples.fault, fault), "protos", outputs)
 
     servable = tf.Module()
     servable.weights = [*held.trainable, *held.non_trainable]
-    servable.score_rows = score_rows
-    vars(servable)["entry_points"] = {  # Through vars(), so that they are saved as signatures only.
-        "serving_default": _trace(serve_lines, _vector(tf.string, "lines")),
-        "serving_tfrecord": _trace(serve_protos, _vector(tf.string, "protos")),
-    }
+    servable.score_lines = score_lines
+    # Through vars(), so that they are saved as signatures only.
+    vars(servable)["entry_points"] = {"serving_default": serve_lines, "serving_tfrecord": serve_protos}
     return servable
 
 
-def _unless(fault: Fault, name: str, outputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+def _score(
+    model: Model, weights: Weights, given: Entries, values: fields.Fields, lines: tf.Tensor
+) -> tuple[_Outputs, Fault]:
+    if not model.features.hash_buckets:  # An index from 2**63 up is negative here.
+        given = given._replace(keys=tf.where(given.keys < 0, _UNSEEN_INDEX, tf.minimum(given.keys, _UNSEEN_INDEX)))
+    columns, fault = model.features.columns(given, values, lines)
+    cells = tf.stack([columns.owners(), columns.keys], axis=1)
+    outputs = model.predict(
+        weights, tf.SparseTensor(cells, columns.values, [tf.size(lines, tf.int64), model.spec.width])
+    )
+    overflows = ~tf.reduce_all(tf.math.is_finite(outputs["scores"]), axis=1)
+    return outputs, first_fault(fault, fields.fault_where(overflows, lines, "the values are too large to score"))
+
+
+def _logged(model: Model) -> list[Feature]:
+    return [feature for feature in model.features.parsed if feature.log_at_inference]
+
+
+def _column_names(feature: Feature) -> list[str]:
+    return [f"f_{index}" for index in feature.indices] if len(feature.indices) > 1 else [feature.node_name]
+
+
+def _unless(fault: Fault, name: str, outputs: _Outputs) -> _Outputs:
     """`outputs`, or an InvalidArgumentError such as `lines:3: cause`."""
-    with tf.control_dependencies(
-        [tf.raw_ops.Assert(condition=tf.equal(fault.cause, ""), data=[describe_fault(name, fault)])]
-    ):
+    check = tf.raw_ops.Assert(condition=tf.equal(fault.cause, ""), data=[describe_fault(name, fault)])
+    with tf.control_dependencies([check]):
         return {key: tf.identity(value) for key, value in outputs.items()}
 
 
-def _trace(function: Any, *signature: Any) -> Any:
-    return tf.function(function, input_signature=signature, autograph=False)
+def _traced(*signature: Any) -> Callable:
+    return tf.function(input_signature=signature, autograph=False)
 
 
 def _vector(dtype: tf.DType, name: str | None = None) -> tf.TensorSpec:

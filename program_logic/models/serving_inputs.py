@@ -1,10 +1,10 @@
-"""What a released model accepts, svmlight rows or `tf.train.Example`s, brought to one form."""
+"""What a released model accepts, svmlight lines or `tf.train.Example`s, brought to one form."""
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.data import entries, feature_config, fields, preprocessing, tidying
+from program_logic.data import decoding, derivation, entries, feature_config, fields, layout, preprocessing, tidying
 from program_logic.data.entries import Entries
 from program_logic.data.features import Features
 from program_logic.data.rows import Fault, Rows, first_fault
@@ -19,6 +19,21 @@ class Examples(NamedTuple):
     values: fields.Fields
     lines: tf.Tensor
     fault: Fault
+
+    def value_of(self, feature: feature_config.Feature) -> tf.Tensor:
+        """[rows] for a field, and [rows, indices] otherwise."""
+        if feature.indices:
+            return derivation.to_dense(self.given, layout.IndexSet([feature.indices]))
+        return self.values[feature.node_name]
+
+
+def from_lines(features: Features, lines: tf.Tensor) -> Examples:
+    """Reads string[n] svmlight lines. No index is too high here."""
+    rows, fault = decoding.decode_lines(lines, decoding.DecodeOptions(None, features.repeated_indices))
+    values, field_fault = features.read_fields(rows.qids, rows.comments, rows.lines)
+    return Examples(
+        Entries(rows.indices, rows.values, rows.row_lengths), values, rows.lines, first_fault(fault, field_fault)
+    )
 
 
 def from_protos(features: Features, protos: tf.Tensor) -> Examples:
@@ -54,9 +69,9 @@ def from_protos(features: Features, protos: tf.Tensor) -> Examples:
     for feature in features.parsed:
         if not feature.indices:
             flat, counts = lists[feature.serving_name]
-            first = fields.as_utf8(flat) if feature.dtype == "string" else flat
+            flat = fields.as_utf8(flat) if feature.dtype == "string" else flat
             values[feature.node_name], fault = fields.settle(
-                feature, feature.serving_name, fields.firsts(first, counts), counts, lines
+                feature, feature.serving_name, fields.firsts(flat, counts), counts, lines
             )
             faults.append(fault)
     named = {feature.serving_name: feature.indices for feature in features.parsed if feature.indices}

@@ -10,6 +10,7 @@ from sklearn import datasets
 
 from program import predict
 from program_logic import errors
+from program_logic.data import streaming
 from program_logic.data.feature_config import parse_feature_config
 from program_logic.data.features import Features
 from program_logic.models import prediction, serving
@@ -107,8 +108,9 @@ def test_text_stays_text_in_a_spreadsheet(score):
     ]
 
 
-def test_a_file_of_many_chunks_keeps_its_order_and_line_numbers(score, tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction, "_CHUNK_BYTES", 500)
+def test_a_file_of_many_batches_keeps_its_order_and_line_numbers(score, predictor, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "_BATCH_BYTES", 500)
+    monkeypatch.setattr(predictor, "_most_rows", 3)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1000, 4)) * (rng.random((1000, 4)) < 0.7)
     datasets.dump_svmlight_file(x, np.ones(1000), str(tmp_path / "dumped"))

@@ -95,6 +95,8 @@ def test_ml4irs_other_keys_read_with_a_warning(load, caplog):
         ("- {name: values, dtype: float}", "serving name values is taken"),
         ("- name: f_1\n  name: f_2", ":2: the key 'name' is repeated"),
         ("- name: f_1\n\tdtype: float", ":2: indent YAML with spaces"),
+        ("- name:\u00a0f_1\n  dtype: float", ":1: the line has a no-break space"),
+        ("```yaml\n- name: f_1\n```", ":1: remove the ```"),
         ("- name: [f_1", ":2: while parsing"),
         ("- !!python/object/apply:os.getcwd []", ":1: could not determine a constructor"),
         ("- !!int x", "a value cannot be read"),
