@@ -39,20 +39,27 @@ class RoundRunner:
     ) -> tuple[Any, dict[str, Any]]:
         """The state after round `number`, and the round's row of metrics."""
         start = time.perf_counter()
-        for attempt in range(self.max_retries + 1):
-            stamped = self.begin_attempt(state, number, attempt) if self.begin_attempt else state
-            output = await materialize(self.process.next(stamped, iterator.select(self.clients)))
-            verdict = self.should_discard and self.should_discard(output)
-            if not verdict:
-                row = _flatten(output.metrics)
-                row.update(retries=attempt, seconds=round(time.perf_counter() - start, 6))
-                return output.state, row
+        output, retries = await self._attempt(state, iterator, number, 0), 0
+        while verdict := self.should_discard and self.should_discard(output):
+            retries += 1
             reason = verdict if isinstance(verdict, str) else "should_discard_round rejected it"
-            if attempt < self.max_retries:
-                log.warning("Round %d is tried again with other clients: %s.", number, reason)
-        raise RetriesExhaustedError(
-            f"round {number} was discarded, and the limit of {self.max_retries} retries is reached: {reason}."
-        )
+            output = await self._retry(state, iterator, number, retries, reason)
+        row = _flatten(output.metrics)
+        row.update(retries=retries, seconds=round(time.perf_counter() - start, 6))
+        return output.state, row
+
+    async def _retry(self, state: Any, iterator: Any, number: int, attempt: int, reason: str) -> Any:
+        if attempt > self.max_retries:
+            raise RetriesExhaustedError(
+                f"round {number} was discarded, and its retries ({self.max_retries}) are used up: {reason}."
+            )
+        log.warning("Round %d is tried again with a new cohort: %s.", number, reason)
+        return await self._attempt(state, iterator, number, attempt)
+
+    async def _attempt(self, state: Any, iterator: Any, number: int, attempt: int) -> Any:
+        if self.begin_attempt:
+            state = self.begin_attempt(state, number, attempt)
+        return await materialize(self.process.next(state, iterator.select(self.clients)))
 
 
 def unsound_round(output: tff.learning.templates.LearningProcessOutput) -> str:
@@ -88,8 +95,12 @@ def _find(metrics: Any, *path: str) -> Any:
 
 
 def _flatten(metrics: Any) -> dict[str, Any]:
-    """The leaves by their paths, such as `finalizer/update_non_finite`; training metrics by their bare names."""
-    return {path.removeprefix("client_work/train/"): leaf for path, leaf in _leaves(metrics, "")}
+    """The leaves by their paths, such as `finalizer/update_non_finite`, but `loss` and `epsilon` for short."""
+    row: dict[str, Any] = {}
+    for path, leaf in _leaves(metrics, ""):
+        name = path.removeprefix("client_work/train/").removeprefix("aggregator/")
+        row[path if name in row else name] = leaf
+    return row
 
 
 def _leaves(value: Any, prefix: str) -> Iterator[tuple[str, Any]]:

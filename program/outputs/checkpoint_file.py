@@ -36,9 +36,10 @@ def write(path: pathlib.Path, leaves: Sequence[Any], record: bytes) -> None:
     """Writes NumPy values, bytes, and Python's numbers, strings and None; each reads back with its type."""
     descriptions = [_describe(leaf) for leaf in leaves]
     with durable.replacing_file(path, mode=0o600) as stream, zipfile.ZipFile(stream, "w") as archive:
-        archive.writestr("header.json", json.dumps({"format": FORMAT_VERSION, "leaves": descriptions}))
-        archive.writestr("record", record)
-        with archive.open("values", "w", force_zip64=True) as values:
+        # A bare ZipInfo has a fixed date, so equal states give equal files.
+        archive.writestr(zipfile.ZipInfo("header.json"), json.dumps({"format": FORMAT_VERSION, "leaves": descriptions}))
+        archive.writestr(zipfile.ZipInfo("record"), record)
+        with archive.open(zipfile.ZipInfo("values"), "w", force_zip64=True) as values:
             for leaf, description in zip(leaves, descriptions, strict=True):
                 if "dtype" in description:
                     # A view, not a copy: checksum and write then run without the interpreter's lock.

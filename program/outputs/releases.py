@@ -9,7 +9,6 @@ from typing import Any
 
 import attrs
 import numpy as np
-import tensorflow as tf
 import tensorflow_federated as tff
 
 from program.outputs import durable
@@ -73,10 +72,7 @@ class ModelManager(tff.program.ReleaseManager[Any, str]):
         target = self.final_dir if key == training.FINAL_MODEL_KEY else self.periodic_dir / key
         durable.make_folder(target.parent)
         with durable.replacing_folder(target) as folder:
-            try:
-                self.export(folder, value)
-            except tf.errors.OpError as error:  # How TensorFlow reports a full disk.
-                raise OSError(error.message.partition(" [Op:")[0].rpartition("; ")[2]) from error
+            self.export(folder, value)
 
 
 @attrs.frozen
