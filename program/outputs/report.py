@@ -114,6 +114,8 @@ def _errors(evaluation: Mapping[str, Any], labels: list[str]) -> dict[str, Any]:
     if "ndcg_by_cutoff" in evaluation:
         ndcg = evaluation["ndcg_by_cutoff"]
         return {"cutoff_chart": charts.bars([str(k + 1) for k in range(len(ndcg))], ndcg, "cut-off k", "NDCG@k")}
+    if "confusion" not in evaluation:  # Evaluation leaves it out for very many classes.
+        return {}
     confusion = np.asarray(evaluation["confusion"], np.int64)
     if len(labels) <= tables.MAX_LABELS:
         return {"confusion": confusion.tolist()}

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 MAX_POINTS = 200
 _MAX_DOTS = 30
+_MARGIN_BINS = 4  # Empty ones, shown on each side of a histogram.
 
 Curve = tuple[np.ndarray, np.ndarray]  # Rounds and values.
 
@@ -30,8 +31,10 @@ def histogram(counts: np.ndarray, edges: np.ndarray, x_title: str, y_title: str)
     """Bars of `counts` [n] between `edges` [n + 1], or None where nothing was counted."""
     if not np.any(counts) or not np.isfinite(edges).all():
         return None
+    used = np.flatnonzero(counts)
+    shown = slice(max(used[0] - _MARGIN_BINS, 0), used[-1] + 1 + _MARGIN_BINS)
     chart = pygal.Histogram(_config(x_title, y_title), range=(0, max(float(np.max(counts)), 4)))
-    chart.add(y_title, np.column_stack([counts, edges[:-1], edges[1:]]).tolist())
+    chart.add(y_title, np.column_stack([counts, edges[:-1], edges[1:]])[shown].tolist())
     return _inline(chart)
 
 

@@ -1,0 +1,142 @@
+import html.parser
+import os
+import shlex
+import shutil
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from program.outputs import report, report_charts, report_tables
+from program_logic.models import metrics
+from program_logic.models.model import Model, ModelSpec
+
+PRIVACY = {"epsilon": 1.987, "delta": 1e-5}
+LABELS = {"binary": (-1, 1), "multiclass": (0, 1, 2), "multilabel": (3, 5, 8), "regression": (), "ranking": ()}
+
+
+class Page(html.parser.HTMLParser):
+    """The text that a reader sees, and the tags."""
+
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self._parts = [], []
+        self.feed(source)
+        self.text = " ".join(" ".join(self._parts).split())
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        if self.lasttag not in ("style", "desc"):
+            self._parts.append(data)
+
+
+def evaluate(model):
+    """The real metrics of noisy logits, for 300 rows at 10 clients."""
+    rng, rows = np.random.default_rng(0), np.arange(300, dtype=np.int32)
+    labels = rng.choice(model.spec.labels or (0, 1, 2), (300, 1)).astype(float)
+    logits = rng.normal(size=(300, model.task.outputs)).astype(np.float32)
+    scored = metrics.Scored(*map(tf.constant, (logits, labels, rows // 10, rows // 30)))
+    return {name: value.numpy() for name, value in metrics.finish(model.task, metrics.sums(model.task, scored)).items()}
+
+
+def write(folder, task="binary", labels=None, rounds=50, width=12, architecture="linear", **changes):
+    model = Model(ModelSpec(task, width, LABELS[task] if labels is None else labels, architecture=architecture))
+    weights = model.initial_weights()
+    weights.trainable[0][[7, 4], 0] = 2.5, -1.25
+    rows = (f"{n},{1 / n},{n / 30},{2 * (n == 9)},{time.time()}\n" for n in range(1, rounds + 1))
+    (folder / "train.csv").write_text("round,loss,epsilon,retries,seconds\n" + "".join(rows))
+    arguments = {"privacy": None, "command": ["fedlight", "train"], **changes}
+    if arguments.setdefault("evaluation", evaluate(model)):
+        (folder / "test.csv").write_text("round,loss,accuracy,auc\n10,0.6,0.5,nan\n50,0.5,0.6,\n")
+    report.write_report(folder / "report.html", metrics_dir=folder, model=model, weights=weights, **arguments)
+    return Page((folder / "report.html").read_text()), arguments["evaluation"]
+
+
+@pytest.mark.parametrize(
+    ("task", "key", "name", "section"),
+    [
+        ("binary", "accuracy", "accuracy", "Confusion matrix"),
+        ("multiclass", "accuracy", "accuracy", "Confusion matrix"),
+        ("multilabel", "micro_f1", "micro-F1", "Errors by label"),
+        ("regression", "rmse", "RMSE", "Residuals"),
+        ("ranking", "ndcg_at_10", "NDCG@10", "Ranking by depth"),
+    ],
+)
+def test_each_task_gets_its_result_and_its_errors(tmp_path, task, key, name, section):
+    page, evaluation = write(tmp_path, task)
+    assert f"After 50 rounds, the linear model reaches {name} {evaluation[key]:#.4g} on 300 test rows." in page.text
+    for heading in (section, "Spread across clients", "Strongest features", "in 1 round: 9 (2 times)"):
+        assert heading in page.text
+
+
+def test_a_binary_page_has_the_counts_and_the_features_on_the_right_sides(tmp_path):
+    page, evaluation = write(tmp_path)
+    assert "-1 1 -1 {:.0f} {:.0f} 1 {:.0f} {:.0f}".format(*evaluation["confusion"].ravel()) in page.text
+    assert "Toward 1 f_7 +2.5 Toward -1 f_4 -1.25" in page.text
+
+
+def test_an_mlp_without_test_data_claims_no_score_and_no_features(tmp_path):
+    page, _ = write(tmp_path, architecture="mlp", evaluation=None)
+    assert "The MLP trained for 50 rounds. It has no score" in page.text
+    assert "Strongest" not in page.text
+
+
+def test_a_private_page_draws_no_training_loss_even_if_it_is_there(tmp_path):
+    assert "training test" in write(tmp_path)[0].text  # The loss chart's legend.
+    page, _ = write(tmp_path, privacy=PRIVACY)
+    assert "training test" not in page.text
+    assert "Epsilon 1.987 at delta 1e-05" in page.text
+
+
+def test_a_large_run_gives_a_small_page(tmp_path):
+    page, _ = write(tmp_path, "multiclass", labels=range(100), rounds=10_000, width=20_000)
+    assert "Commonest confusions" in page.text
+    assert "The first 20 of 100 labels" in page.text
+    assert (tmp_path / "report.html").stat().st_size < 100_000
+
+
+def test_equal_runs_give_equal_bytes(tmp_path):
+    write(tmp_path)
+    first = (tmp_path / "report.html").read_bytes()
+    write(tmp_path)
+    assert (tmp_path / "report.html").read_bytes() == first
+
+
+@pytest.mark.parametrize("values", [[0.0], [3.0, 3.0], [1e30, -1e30, np.nan, np.inf], [1e-30, 2e-30]])
+def test_a_curve_takes_any_numbers(values):
+    assert "<circle" in report_charts.curves({"loss": (np.arange(len(values)) + 1, np.array(values))}, "loss")
+
+
+def test_outcomes_and_mistakes_come_worst_first():
+    confusion = np.array([[5, 1, 0], [3, 1, 0], [0, 0, 4]])
+    assert report_tables.commonest_mistakes("abc", confusion) == [("b", "a", 3), ("a", "b", 1)]
+    assert report_tables.outcomes("abc", report_tables.confusion_outcomes(confusion)) == [
+        ("a", 6, 5 / 8, 5 / 6, 10 / 14),
+        ("b", 4, 1 / 2, 1 / 4, 2 / 6),
+    ]
+
+
+def test_a_browser_shows_the_charts_and_keeps_users_text_as_text(tmp_path):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not browser and not os.environ.get("CI"):
+        pytest.skip("Chromium is not installed")
+    command = ["fedlight", "train", "--train_data=</pre><script>document.body.remove()</script><img src=x> é $(id)"]
+    write(tmp_path, command=command, privacy=PRIVACY)
+    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
+    flags += " --disable-sync --disable-quic --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND"
+    arguments = [
+        *flags.split(),
+        offline,
+        f"--user-data-dir={tmp_path / 'profile'}",
+        (tmp_path / "report.html").as_uri(),
+    ]
+    shown = subprocess.run([browser, *arguments], capture_output=True, encoding="utf-8", check=True, timeout=120)
+    page = Page(shown.stdout)
+    assert shlex.join(command) in page.text
+    assert page.tags.count("svg") == 4
+    assert not {"script", "img", "link", "iframe"} & set(page.tags)
