@@ -3,7 +3,6 @@
 import bz2
 import contextlib
 import gzip
-import io
 import lzma
 import os
 import re
@@ -58,19 +57,21 @@ def open_stream(path: str) -> Iterator[BinaryIO]:
 
 def read_in_process(path: str) -> tuple[bytes, str]:
     """A client's text and "", or no text and the cause."""
-    text = io.BytesIO()
+    chunks, total = [], 0
     try:
-        if os.stat(path).st_size > limits.MAX_FILE_BYTES:
+        size = os.stat(path).st_size
+        if size > limits.MAX_FILE_BYTES:
             return b"", limits.FILE_TOO_LARGE
         with open_stream(path) as stream:
-            while text.write(stream.read(2**20)):
-                if text.tell() > limits.MAX_FILE_BYTES:
+            while chunk := stream.read(max(size, 2**16)):  # A plain file is one chunk, which joining does not copy.
+                chunks.append(chunk)
+                if (total := total + len(chunk)) > limits.MAX_FILE_BYTES:
                     return b"", limits.FILE_TOO_LARGE
     except _Unreadable as error:
         return b"", error.cause
     except OSError as error:
         return b"", f"{_UNREADABLE} ({error.strerror})"
-    return text.getvalue(), ""
+    return b"".join(chunks), ""
 
 
 def read_file(path: tf.Tensor) -> tuple[tf.Tensor, Fault]:

@@ -1,10 +1,12 @@
 """Which clients there are, from a folder, a glob, one file or a manifest."""
 
 import glob
+import itertools
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
@@ -94,8 +96,7 @@ def _from_manifest(path: str, local: bool) -> list[Client]:
         return [Client(entry.client_id, entry.path, entry.site or None) for entry in entries]
     clients, missing = [], []
     for entry in entries:
-        spellings = os.path.expanduser(entry.path), entry.path.replace("\\", "/")  # Windows writes backslashes.
-        found = next(filter(os.path.isfile, (os.path.join(os.path.dirname(path), each) for each in spellings)), None)
+        found = next(filter(os.path.isfile, _spellings(entry.path, os.path.dirname(path))), None)
         if found:
             clients.append(_local_client(entry.client_id, found, entry.site or None))
         else:
@@ -103,6 +104,13 @@ def _from_manifest(path: str, local: bool) -> list[Client]:
     if missing:
         raise errors.DataError(_some(missing, "\n") + "\nA relative path starts at the manifest's folder.")
     return clients
+
+
+def _spellings(written: str, folder: str) -> Iterator[str]:
+    """The path as written, then allowing for Windows' backslashes and for the way macOS stores accents."""
+    others = (unicodedata.normalize(form, written.replace("\\", "/")) for form in ("NFC", "NFD"))
+    for spelling in itertools.chain([written], others):
+        yield os.path.join(folder, os.path.expanduser(os.fsdecode(spelling.encode())))
 
 
 def _local_client(client_id: str, path: str, site: str | None = None) -> Client:

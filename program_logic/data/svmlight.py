@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import decoding, files
+from program_logic.data import decoding, files, tidying
 from program_logic.data.decoding import DecodeOptions, Fault, Rows
 
 _Examples = dict[str, Any]
@@ -47,12 +47,17 @@ def read_svmlight(
     """Reads a file into what `decode_libsvm` gives. It may be packed with gzip or, if run eagerly, bzip2 or xz."""
     path = tf.convert_to_tensor(path if tf.is_tensor(path) else os.fsencode(path), tf.string)
     if tf.executing_eagerly():
-        contents, cause = files.read_in_process(os.fsdecode(path.numpy()))
-        file_fault = decoding.no_fault()._replace(cause=tf.constant(cause))
+        contents, file_fault = _read_eagerly(os.fsdecode(path.numpy()))
     else:
         contents, file_fault = files.read_file(path)
     parts, fault = _text_decoder(DecodeOptions(int(num_features), repeated_indices), multilabel)(contents)
     return _examples(_checked(path, parts, decoding.first_fault(file_fault, fault)), num_features, multilabel)
+
+
+def _read_eagerly(path: str) -> tuple[tf.Tensor, Fault]:
+    contents, cause = files.read_in_process(path)
+    # Converting bare bytes copies them four times; in a list, once.
+    return tf.squeeze(tf.constant([contents])), decoding.no_fault()._replace(cause=tf.constant(cause))
 
 
 @functools.lru_cache(maxsize=32)
@@ -91,7 +96,7 @@ def _checked(path: tf.Tensor | str, parts: _Parts, fault: Fault) -> _Parts:
 
 def _examples(parts: _Parts, num_features: int, multilabel: bool) -> _Examples:
     indices, values, row_lengths, labels, label_counts = parts
-    row_ids = tf.ragged.row_splits_to_segment_ids(tf.pad(tf.cumsum(row_lengths), [[1, 0]]), out_type=tf.int64)
+    row_ids = tf.cast(tidying.row_ids(row_lengths), tf.int64)
     shape = [tf.size(row_lengths, tf.int64), num_features + 1]
     if multilabel:
         labels = tf.RaggedTensor.from_row_lengths(labels, tf.cast(label_counts, tf.int64), validate=False)

@@ -86,7 +86,7 @@ def read_both_ways(path):
 
 def decode(path):
     each = lambda rows: (rows.values, decoding.no_fault())
-    return decoding.decode_text(files.read_in_process(path)[0], decoding.DecodeOptions(), each)[1].cause.numpy()
+    return decoding.decode_text(graph(tf.constant(path))[0], decoding.DecodeOptions(), each)[1].cause.numpy()
 
 graph = tf.function(files.read_file, autograph=False)
 read_both_ways(sys.executable + "-absent")

@@ -76,6 +76,7 @@ MANIFESTS = {
     "more columns": ',site,note,path,client_id\n,south,"x,\ny",b é.txt,2\n,north,,old/a.svm,1,\n',
     "spaces and quotes": '"client_id", "path", "site"\n 1 , "old/a.svm", north \n2,b é.txt ,south\n',
     "backslashes": "client_id,path,site\n1,old\\a.svm,north\n2,.\\b é.txt,south\n",
+    "decomposed accents": "client_id,path,site\n1,old/a.svm,north\n2,b e\u0301.txt,south\n",
     "joined": "client_id,path,site\n1,old/a.svm,north\n# more\n\ufeffclient_id,path,site\n2,b é.txt,south\n",
 }
 
