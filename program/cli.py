@@ -34,6 +34,12 @@ def run(command: Callable[[], None], flag_values: flags.FlagValues, usage: str) 
     sys.exit(0)
 
 
+def command_line(module: str, flag_values: flags.FlagValues) -> list[str]:
+    """The command that gives the parsed flags, with those of a flag file written out."""
+    given = [flag_values[name].serialize() for name in flag_values if flag_values[name].present]
+    return ["python", "-m", f"program.{module}", *given]
+
+
 def _parse(flag_values: flags.FlagValues) -> None:
     try:
         _, *unused = flag_values(sys.argv)

@@ -26,7 +26,7 @@ class Weights(NamedTuple):
 
 
 def _floats(values: Iterable[float]) -> tuple[float, ...]:
-    return tuple(sorted(map(float, values)))
+    return tuple(sorted(set(map(float, values))))
 
 
 @attrs.frozen
@@ -52,7 +52,7 @@ class ModelSpec:
         if count < (least := {"multiclass": 2, "multilabel": 1}.get(self.task, 0)):
             raise errors.UserError(f"A {self.task} task needs {least} or more labels, not {count}. Check --labels.")
         if count > limits.MAX_CLASSES:
-            raise errors.UserError(f"{count:,} labels are past the limit of {limits.MAX_CLASSES:,}.")
+            raise errors.UserError(f"There are more labels than the limit of {limits.MAX_CLASSES:,}.")
 
     def build_task(self) -> tasks.Task:
         loss = "logistic" if self.loss == "auto" else self.loss
@@ -62,6 +62,13 @@ class ModelSpec:
     def units(self) -> int:
         """How many weights the table has for each column."""
         return self.build_task().outputs if self.architecture == "linear" else self.hidden_units
+
+    def check_size(self, culprit: str = "") -> None:
+        if self.width * self.units > limits.MAX_MODEL_WEIGHTS:
+            raise errors.UserError(
+                f"{culprit}A table of {self.width:,} columns by {self.units:,} is past the limit of "
+                f"{limits.MAX_MODEL_WEIGHTS:,} weights. Fold the indices with --hash_buckets."
+            )
 
 
 class Model:
@@ -73,11 +80,7 @@ class Model:
         features: features_lib.Features | None = None,
         head_fn: keras_head.HeadFn | None = None,
     ) -> None:
-        if spec.width * spec.units > limits.MAX_MODEL_WEIGHTS:
-            raise errors.UserError(
-                f"A table of {spec.width:,} columns by {spec.units:,} is past the limit of "
-                f"{limits.MAX_MODEL_WEIGHTS:,} weights. Fold the indices with --hash_buckets."
-            )
+        spec.check_size()
         if (head_fn is not None) != (spec.architecture == "custom"):
             raise ValueError("`head_fn` is needed for the 'custom' architecture, and for no other.")
         self.spec = spec

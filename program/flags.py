@@ -1,0 +1,69 @@
+"""Makes absl flags of the fields of settings classes, so that each setting is declared once."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import attrs
+from absl import flags
+
+from program_logic import errors
+
+T = TypeVar("T")
+
+
+def integer(default: int | None, help: str, least: int | None = 1, most: int | None = 2**31 - 1) -> Any:
+    return _field(default, help, flags.DEFINE_integer, lower_bound=least, upper_bound=most)
+
+
+def number(default: float | None, help: str, zero: bool = False, below: float = math.inf) -> Any:
+    """A finite number above 0, or from 0 if `zero`."""
+
+    def check(_: object, field: attrs.Attribute, value: float | None) -> None:
+        if value is not None and not (0 < value < below or (zero and value == 0)):
+            bounds = ("0 or more" if zero else "above 0") + (f" and below {below:g}" if below < math.inf else "")
+            raise errors.UserError(f"--{field.name} must be a number {bounds}, not {value:g}.")
+
+    return _field(default, help, flags.DEFINE_float, check)
+
+
+def text(default: str | None, help: str) -> Any:
+    return _field(default, help, flags.DEFINE_string)
+
+
+def choice(values: Sequence[str], help: str) -> Any:
+    """The first value is the default."""
+    return _field(values[0], help, flags.DEFINE_enum, enum_values=values)
+
+
+def switch(default: bool, help: str) -> Any:
+    return _field(default, help, flags.DEFINE_boolean)
+
+
+def define(*groups: type) -> flags.FlagValues:
+    """A flag for each field of the classes. A field that is itself such a class gives its own."""
+    values = flags.FlagValues()
+
+    def add(group: type) -> None:
+        for field in attrs.fields(group):
+            if "define" in field.metadata:
+                field.metadata["define"](field.name, values)
+            else:
+                add(field.type)
+
+    for group in groups:
+        add(group)
+    return values
+
+
+def read(group: type[T], values: flags.FlagValues) -> T:
+    """An instance of `group` with the parsed flags."""
+    fields = attrs.fields(group)  # type: ignore[arg-type]
+    return group(**{f.name: values[f.name].value if f.metadata else read(f.type, values) for f in fields})
+
+
+def _field(default: object, help: str, definer: Any, validator: Any = None, **options: Any) -> Any:
+    def define_in(name: str, values: flags.FlagValues) -> None:
+        definer(name, default, help=help, flag_values=values, **options)
+
+    return attrs.field(default=default, validator=validator, metadata={"define": define_in})

@@ -1,0 +1,19 @@
+"""Trains a model across clients who each keep an svmlight file. The same command resumes it.
+
+    python -m program.main --train_data=DATA --test_data=DATA --output_dir=DIR
+
+DATA is a folder (one client a file), a glob, one file, or a manifest CSV. With no data it trains on bundled digits.
+--flagfile=FILE reads flags from a file, one a line.
+"""
+
+from program import cli, flags, program
+from program.settings import Settings
+
+
+def main() -> None:
+    values = flags.define(Settings)
+    cli.run(lambda: program.run(flags.read(Settings, values), cli.command_line("main", values)), values, __doc__)
+
+
+if __name__ == "__main__":
+    main()

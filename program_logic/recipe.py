@@ -1,0 +1,104 @@
+"""The settings that a user leaves open, chosen from a population's profile by one rule for all data."""
+
+import math
+from typing import Any
+
+import attrs
+import numpy as np
+
+from program_logic import profiles
+from program_logic.computations import client_update, server_update
+from program_logic.models import model as model_lib
+
+_ROWS_A_ROUND = 4096  # A default cohort holds about this many, so that a round's update is not mostly noise.
+
+
+@attrs.frozen
+class Tuning:
+    """How to train. None leaves a setting to `choose_recipe`."""
+
+    clients_per_round: int | None = None
+    client_epochs: int = 1
+    client_batch_size: int | None = None
+    client_learning_rate: float | None = None
+    l2: float | None = None
+    proximal_strength: float = 0.0
+    shuffle: bool = True
+    server_optimizer: str = "adam"
+    server_learning_rate: float | None = None
+    server_schedule: str = "cosine"
+
+
+@attrs.frozen
+class Recipe:
+    """All that is needed to build the training process again."""
+
+    spec: model_lib.ModelSpec
+    client: client_update.ClientSettings
+    clients_per_round: int
+    server_optimizer: str
+    server_learning_rate: float
+    server_schedule: str
+
+    def server(self, total_rounds: int) -> server_update.ServerSettings:
+        optimizer = server_update.OPTIMIZERS[self.server_optimizer](self.server_learning_rate)
+        return server_update.ServerSettings(optimizer, total_rounds if self.server_schedule == "cosine" else None)
+
+    def to_json(self) -> dict[str, Any]:
+        return attrs.asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Recipe":
+        parts = {
+            "spec": model_lib.ModelSpec(**stored["spec"]),
+            "client": client_update.ClientSettings(**stored["client"]),
+        }
+        return cls(**stored | parts)
+
+
+def choose_recipe(profile: profiles.Profile, tuning: Tuning | None = None) -> Recipe:
+    """Fills in what `tuning` leaves open. docs/models.md gives the rules."""
+    tuning, spec = tuning or Tuning(), profile.spec
+    # One row's worth of penalty against the sum of all rows' losses.
+    l2 = 1 / max(profile.rows, 1) if tuning.l2 is None else tuning.l2
+    rate = tuning.client_learning_rate or min(_client_rate(profile), 0.5 / (l2 + tuning.proximal_strength or 1e-9))
+    client = client_update.ClientSettings(
+        learning_rate=rate,
+        epochs=tuning.client_epochs,
+        batch_size=tuning.client_batch_size or (128 if spec.task == "ranking" else 32),
+        l2=l2,
+        proximal_strength=tuning.proximal_strength,
+        shuffle=tuning.shuffle,
+    )
+    cohort = min(max(math.ceil(_ROWS_A_ROUND * profile.clients / max(profile.rows, 1)), 20), 500)
+    return Recipe(
+        spec=spec,
+        client=client,
+        clients_per_round=tuning.clients_per_round or cohort,
+        server_optimizer=tuning.server_optimizer,
+        server_learning_rate=tuning.server_learning_rate or _server_rate(spec, tuning.server_optimizer),
+        server_schedule=tuning.server_schedule,
+    )
+
+
+def initial_weights(model: model_lib.Model, profile: profiles.Profile, seed: int = 0) -> model_lib.Weights:
+    """Hidden units start with a variance of about 1/4, and take nothing from a column that no client holds."""
+    spread = 0.5 / math.sqrt(profile.row_square + 1)
+    return model.initial_weights(
+        seed, profile.scale, spread if profile.used is None else profile.used * np.float32(spread)
+    )
+
+
+def _client_rate(profile: profiles.Profile) -> float:
+    """About the largest rate at which a step on a typical batch cannot overshoot. The bias adds 1 to a row's norm."""
+    spec = profile.spec
+    steep = spec.task == "regression" or spec.loss == "squared_hinge"
+    rate = (1 if steep else 2) / (profile.row_square + 1)
+    return rate if spec.architecture == "linear" else min(rate, 0.2) / 2
+
+
+def _server_rate(spec: model_lib.ModelSpec, optimizer: str) -> float:
+    if optimizer in ("sgd", "sgdm"):
+        return 1.0
+    rate = 0.2 if spec.architecture == "linear" else 0.02
+    return rate * {"adagrad": 5, "rmsprop": 0.5}.get(optimizer, 1)
