@@ -20,7 +20,7 @@ from pathlib import Path
 from absl import flags
 
 from program import cli
-from program.runtimes import addresses, server, tls
+from program.runtimes import addresses, allocator, server, tls
 from program.runtimes.confinement import Sandbox
 from program_logic import errors
 
@@ -59,6 +59,7 @@ def _work() -> None:
     as_named = os.path.abspath(_DATA_DIR.value)
     sandbox = Sandbox({as_named: str(folder)}, working_dir=as_named, keep_log=True)
     asyncio.run(sandbox.check())
+    allocator.reuse_large_buffers()
     with _port(_LISTEN.value) if _LISTEN.value else _unix_socket(_SOCKET.value) as (listener, address):
         asyncio.run(_serve_until_stopped(listener, address, sandbox, context))
 

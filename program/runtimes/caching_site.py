@@ -7,7 +7,7 @@ when parsed. That happens on the worker: the coordinator learns only whether the
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -24,7 +24,7 @@ _ARITY = 32  # A computation takes a fixed number of values, so clients are spli
 _ENTRY_OVERHEAD = 4096  # What the engine's own records of a value take, which counts for tiny clients.
 _POSITIONS = tff.TensorType(np.int32, [None])
 
-_Compiled = tff.framework.CompiledComputation
+_Compiled: TypeAlias = tff.framework.CompiledComputation
 
 
 class _Entry(NamedTuple):

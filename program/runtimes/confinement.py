@@ -20,6 +20,7 @@ from pathlib import Path
 import attrs
 import psutil
 
+from program.runtimes import allocator
 from program_logic import errors
 
 _PORT = 10000  # Inside the sandbox's own network, so always free.
@@ -144,6 +145,7 @@ def _python_libraries() -> Path:
 
 def _environment() -> dict[str, str]:
     return {
+        **allocator.ENVIRONMENT,
         "LD_LIBRARY_PATH": str(_python_libraries()),
         "PYTHONHOME": sys.base_prefix,
         "TF_CPP_MIN_LOG_LEVEL": "2",

@@ -11,8 +11,8 @@ import contextlib
 import itertools
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import sleep
 from typing import Any, TypeVar
 
 import attrs
@@ -20,7 +20,7 @@ import grpc
 import tensorflow_federated as tff
 
 from program.runtimes import addresses as addresses_lib
-from program.runtimes import context, server, site_listing, tls
+from program.runtimes import allocator, context, server, site_listing, tls
 from program.runtimes.caching_site import CachingSite
 from program.runtimes.confinement import Sandbox
 from program.runtimes.connection import Endpoint, SiteDown, SiteError
@@ -47,15 +47,16 @@ class WorkerContext(context.SiteContext):
     def __init__(self, sites: Sequence[RemoteSite], max_retries: int):
         """A worker that stands in `sites` several times runs that many sites at once."""
         super().__init__(sites)
-        self._workers, self._max_retries = list(dict.fromkeys(sites)), max_retries
+        allocator.reuse_large_buffers()
+        self.workers, self._max_retries = list(dict.fromkeys(sites)), max_retries
         self._traffic: dict[int, Traffic] = {}
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
         def attempt() -> Any:
-            for worker in self._workers:
+            for worker in self.workers:
                 worker.traffic = Traffic()
             result = super(WorkerContext, self).invoke(comp, arg)
-            self._traffic[id(comp)] = Traffic(*map(sum, zip(*(w.traffic for w in self._workers), strict=True)))
+            self._traffic[id(comp)] = Traffic(*map(sum, zip(*(w.traffic for w in self.workers), strict=True)))
             return result
 
         return self.with_retries(attempt)
@@ -79,17 +80,17 @@ class WorkerContext(context.SiteContext):
                 pause = min(_FIRST_PAUSE_SECONDS * 2**retries, _LONGEST_PAUSE_SECONDS)
                 log.warning("Retry %d of %d in %d s: %s.", retries + 1, self._max_retries, pause, error)
             finally:
-                for worker in self._workers:
+                for worker in self.workers:
                     worker.end_invocation()
-            time.sleep(pause)
+            sleep(pause)
         raise AssertionError("unreachable")
 
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in self.workers:
             worker.close()
 
     def _connect(self) -> None:
-        if absent := [worker for worker in self._workers if not worker.connected]:
+        if absent := [worker for worker in self.workers if not worker.connected]:
             with concurrent.futures.ThreadPoolExecutor(len(absent)) as threads:
                 list(threads.map(lambda worker: worker.connect(), absent))
 

@@ -1,6 +1,7 @@
 """Real workers, in their own processes."""
 
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -8,10 +9,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import tensorflow_federated as tff
 
 from program.certificates import make_certificates
+from program_logic.computations import client_update, clients, fed_avg, server_update
+from program_logic.models.model import Model, ModelSpec
 
 ROOT = Path(__file__).parents[3]
 
@@ -98,3 +103,54 @@ def all_end(eventually):
             return True
 
     return lambda processes: eventually(lambda: all(map(ended, processes)), seconds=20)
+
+
+@pytest.fixture(scope="session")
+def deal_clients():
+    """Writes the same clients as ROOT/SITE/train [1]/NAME and as ROOT/all/NAME. The sites are uneven."""
+
+    def deal(root, homes=("north",) * 5 + ("south [2]",) * 3 + ("west",)):
+        random = np.random.default_rng(0)
+        truth = random.normal(size=12)
+        for number, site in enumerate(random.permutation(homes)):
+            x = random.normal(size=(random.integers(1, 40), 12)) * (random.random(12) < 0.7)
+            pairs = (" ".join(f"{i + 1}:{value:.4f}" for i, value in enumerate(row) if value) for row in x)
+            text = "".join(f"{int(row @ truth > 0)} {line}\n" for row, line in zip(x, pairs, strict=True))
+            for folder in (root / "all", root / site / "train [1]"):
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / f"client [{number}] é.svm").write_text(text)
+        return root
+
+    return deal
+
+
+@pytest.fixture(scope="session")
+def build_process():
+    """FedAvg on `deal_clients`, with shuffles and a server optimizer that has state."""
+    loader = functools.cache(clients.ClientLoader)
+
+    @functools.cache
+    def build(averaging=None, width=13):
+        return fed_avg.build_fed_avg(
+            Model(ModelSpec("binary", width, labels=(0.0, 1.0))),
+            client_update.ClientSettings(learning_rate=0.3, batch_size=8),
+            server_update.ServerSettings(tff.learning.optimizers.build_sgdm(1.0, momentum=0.5)),
+            loader=loader(),
+            averaging=averaging,
+        )
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def train():
+    """The trainable weights as one vector, and the last metrics, after a round on each cohort."""
+
+    def run(context, process, cohorts):
+        with tff.framework.get_context_stack().install(context):
+            state = process.initialize()
+            for cohort in cohorts:
+                state, metrics = process.next(state, cohort)
+        return np.concatenate([np.ravel(part) for part in state.weights.trainable]), metrics
+
+    return run

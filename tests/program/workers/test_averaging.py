@@ -1,0 +1,52 @@
+"""Other ways to average, on a real worker, since their client-placed steps must run there."""
+
+import numpy as np
+import pytest
+import tensorflow_federated as tff
+
+from program.runtimes import remote
+from program.runtimes.embedded import EmbeddedContext
+from program_logic.computations.bfloat16_averaging import Bfloat16Averaging
+from program_logic.computations.stock_averaging import StockAveraging
+from program_logic.data.source import SvmlightDataSource
+
+
+@pytest.fixture
+def source(tmp_path, deal_clients):
+    return SvmlightDataSource(deal_clients(tmp_path) / "all")  # One client at each site.
+
+
+@pytest.fixture
+def worker(source, bubblewrap):
+    with remote.local_worker(source.clients) as runtime:
+        yield runtime.context
+
+
+def test_bfloat16_halves_what_sites_send(source, worker, build_process, train):
+    cohorts = [source.arrange([0, 1, 2]), source.arrange([3, 4])]
+    plain, short = build_process(width=500_000), build_process(Bfloat16Averaging(), width=500_000)
+    exact, rounded = (train(worker, process, cohorts)[0] for process in (plain, short))
+    assert 0 < np.abs(rounded - exact).max() < 2**-7 * np.abs(exact).max()
+    assert worker.traffic_of(short.next).received / worker.traffic_of(plain.next).received == pytest.approx(0.5, 0.01)
+
+
+def test_a_stock_mean_is_our_mean(source, build_process, train):
+    cohorts, context = [source.arrange(range(9))] * 2, EmbeddedContext()
+    stock = build_process(StockAveraging(tff.aggregators.MeanFactory()))
+    np.testing.assert_allclose(
+        train(context, stock, cohorts)[0], train(context, build_process(), cohorts)[0], atol=1e-6
+    )
+
+
+def test_the_robust_aggregator_drops_a_wild_client(source, worker, build_process, train):
+    with open(source.clients[0].path, "w") as file:
+        file.write("1 1:1e6\n")
+    everyone, others = [source.arrange(range(9))], [source.arrange(range(1, 9))]
+    robust = build_process(StockAveraging(tff.learning.robust_aggregator()))
+
+    weights, metrics = train(worker, robust, everyone)
+    assert metrics["aggregator"]["factory"]["zeroed_count"] == 1
+    assert metrics["client_work"]["train"]["clients"] == 9
+    np.testing.assert_allclose(weights, train(worker, robust, others)[0], rtol=0.02)
+    np.testing.assert_allclose(weights, train(EmbeddedContext(), robust, everyone)[0], atol=1e-6)
+    assert np.abs(weights).max() < 1 < 100 < np.abs(train(worker, build_process(), everyone)[0]).max()
