@@ -44,7 +44,7 @@ def _mend(
         runs = tf.cumsum(tf.cast(~repeats, tf.int32), exclusive=True)
         values = tf.gather(tf.math.segment_sum(values, runs), runs)
 
-    labelled = tf.stack([tf.cast(label_rows, tf.float64), rows.labels + 0.0], axis=1)  # Adding 0 turns -0 into 0.
+    labelled = tf.stack([tf.cast(label_rows, tf.float64), rows.labels], axis=1)
     distinct, _, times = tf.raw_ops.UniqueWithCountsV2(x=labelled, axis=[0])
     distinct_rows, labels = tf.unstack(distinct, num=2, axis=1)
     distinct_rows = tf.cast(distinct_rows, tf.int32)
