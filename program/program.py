@@ -37,22 +37,21 @@ async def _train(
     facts: Mapping[str, Any] | None,
 ) -> None:
     # These import TensorFlow, which a refused or finished run does not wait for.
-    from program import preparation
+    from program import preparation, privacy
     from program.outputs import managers, report
-    from program.regime import Regime
     from program_logic import training
     from program_logic.computations import evaluation
     from program_logic.models import serving
 
     rounds, outputs = settings.rounds, settings.outputs
     train_source, test_source = runtime.source(train, rounds.seed), runtime.source(test) if test else None
-    regime = Regime(settings, train_source)
+    regime = privacy.choose_regime(settings, train_source, folder)
     loader = preparation.build_loader(settings.reading, regime.private)
     if facts is None:
         prepared = await preparation.prepare_new(settings, loader, regime, test_source)
     else:
         prepared = preparation.prepare_resumed(settings, loader, facts)
-    regime.begin(prepared.recipe, facts)
+    await regime.begin(prepared, facts)
     model, process = prepared.model, prepared.process(settings, regime.averaging(), runtime.has_xla)
     skip = settings.reading.skip_bad_clients
 
@@ -88,4 +87,5 @@ async def _train(
             evaluation_periodicity=outputs.evaluate_every_n_rounds,
             **release_managers,
         )
-    runtime.log_traffic(process.next)
+    if not regime.private:  # A round's bytes tell the size of its cohort.
+        runtime.log_traffic(process.next)

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow_federated as tff
 
 from program import preparation
-from program_logic import recipe, training_rounds, user_code
+from program_logic import training_rounds, user_code
 from program_logic.computations import averaging, bfloat16_averaging, fed_avg
 
 
@@ -18,7 +18,7 @@ class Regime(preparation.FirstPass):
         """What a new run's checkpoints keep besides the recipe, as JSON values. `begin` gets it back on resuming."""
         return {}
 
-    def begin(self, chosen: recipe.Recipe, saved_facts: Any) -> None:
+    async def begin(self, prepared: preparation.Prepared, saved_facts: Any) -> None:
         """Called once the recipe is known and before anything below. `saved_facts` is None in a new run."""
 
     def cohorts(self) -> tff.program.FederatedDataSource:

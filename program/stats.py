@@ -1,0 +1,124 @@
+"""Describes a population as JSON, without collecting its rows.
+
+    python -m program.stats --data=DATA
+    python -m program.stats --data=DATA --dp_epsilon=1 --dp_delta=1e-6 --histogram=labels
+
+DATA is a folder (one client a file), a glob, one file, or a manifest CSV. With --dp_epsilon it prints one private
+histogram and nothing else about the clients' data. Each such command spends its epsilon anew.
+"""
+
+import asyncio
+import json
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from program import cli, flags, settings
+from program.runtimes.selection import open_runtime
+from program_logic import errors
+from program_logic.privacy import histograms
+
+if TYPE_CHECKING:
+    from program_logic.computations.clients import ClientLoader
+    from program_logic.data.source import SvmlightDataSource
+
+_DEFAULT_BOUND = 16
+_MOST_DECLARED_COLUMNS = 2**22  # A closed domain prints a line for each.
+
+
+@attrs.frozen
+class Histogram:
+    dp_epsilon: float | None = flags.number(None, "Print a histogram with this client-level guarantee.")
+    dp_delta: float | None = flags.number(None, "Without it, the keys must be declared.", zero=True, below=1)
+    histogram: str = flags.choice(
+        ["auto", "labels", "features", "feature_values"],
+        "Rows by label, rows by feature, or values summed by feature. auto is features if only they are declared.",
+    )
+    labels: str | None = flags.text(None, "Declares the labels to report, with commas between.")
+    max_keys_per_client: int | None = flags.integer(None, f"By default {_DEFAULT_BOUND}, or all declared if fewer.")
+    max_count_per_key: float | None = flags.number(None, f"The most a client adds; by default {_DEFAULT_BOUND}.")
+
+    def __attrs_post_init__(self) -> None:
+        given = [field.name for field in attrs.fields(Histogram) if getattr(self, field.name) != field.default]
+        if given and self.dp_epsilon is None:
+            raise errors.UserError(f"--{given[0]} is for a private histogram, which needs --dp_epsilon.")
+
+
+@attrs.frozen
+class Options:
+    data: str | None = flags.text(None, "The clients: a folder, a glob, one file or a manifest CSV.")
+    top: int = flags.integer(20, "How many of the commonest features to list, without privacy.", 0)
+    private: Histogram = attrs.field(factory=Histogram)
+    reading: settings.Reading = attrs.field(factory=settings.Reading)
+    runtime: settings.Runtime = attrs.field(factory=settings.Runtime)
+
+
+def describe(options: Options) -> dict[str, Any]:
+    """What the command prints."""
+    if not options.data:
+        raise errors.UserError("--data is missing.")
+    with open_runtime(options.runtime) as runtime:
+        clients = runtime.list_clients(options.data)
+        from program import preparation  # It imports TensorFlow.
+
+        private = options.private.dp_epsilon is not None
+        loader = preparation.build_loader(options.reading, private)
+        return asyncio.run((_private if private else _plain)(options, runtime.source(clients), loader))
+
+
+async def _plain(options: Options, source: "SvmlightDataSource", loader: "ClientLoader") -> dict[str, Any]:
+    from program_logic import profiles
+    from program_logic.computations import statistics
+    from program_logic.data import limits
+
+    found = await statistics.collect_statistics(source, loader)
+    profiles._report_faults(found, statistics.ANY_TASK, options.reading.skip_bad_clients)
+    features, columns, labels = loader.features, found.columns, found.labels
+    commonest = (-columns.counts).argsort(kind="stable")[: options.top]
+    indexed = found.width > features.offset and not features.hash_buckets
+    return {
+        "clients": int(found.totals.clients),
+        "skipped_clients": len(source.clients) - int(found.totals.clients),
+        "rows": int(found.totals.rows),
+        "non_zeros": int(columns.counts.sum()),
+        "highest_index": found.width - 1 - features.offset if indexed else None,
+        "features_used": len(columns.keys),
+        "label_counts": {_label_name(label): int(count) for label, count in zip(*labels, strict=True)}
+        if len(labels.keys) <= limits.MAX_CLASSES
+        else None,
+        "commonest_features": {features.column_name(columns.keys[at]): int(columns.counts[at]) for at in commonest},
+    }
+
+
+async def _private(options: Options, source: "SvmlightDataSource", loader: "ClientLoader") -> dict[str, Any]:
+    from program_logic.privacy import bounded_counts
+
+    asked, width = options.private, loader.features.width
+    labels = settings.Model(labels=asked.labels).label_values
+    of = asked.histogram if asked.histogram != "auto" else "features" if width and not labels else "labels"
+    domain: Any = labels if of == "labels" else width and range(width)
+    if domain and len(domain) > _MOST_DECLARED_COLUMNS:
+        raise errors.UserError(
+            f"A histogram of {len(domain):,} declared features is past the limit of {_MOST_DECLARED_COLUMNS:,}. "
+            "Use fewer --hash_buckets, or leave the features to be discovered, with --dp_delta."
+        )
+    keys = asked.max_keys_per_client or min(_DEFAULT_BOUND, len(domain) if domain else _DEFAULT_BOUND)
+    bounds = histograms.Bounds(keys, asked.max_count_per_key or _DEFAULT_BOUND)
+    histogram = histograms.PrivateHistogram(asked.dp_epsilon or 0, asked.dp_delta or 0.0, bounds, closed=bool(domain))
+    released = histogram.release(await bounded_counts.bounded_counts(source, loader, of, bounds, labels), domain or ())
+    name: Any = _label_name if of == "labels" else loader.features.column_name
+    counts = {name(key): count for key, count in released["counts"].items()}
+    return {"clients": len(source.clients), "histogram": of, **released, "counts": counts}
+
+
+def _label_name(label: float) -> str:
+    return repr(float(label) + 0).removesuffix(".0")
+
+
+def main() -> None:
+    values = flags.define(Options)
+    cli.run(lambda: print(json.dumps(describe(flags.read(Options, values)), indent=2)), values, __doc__)
+
+
+if __name__ == "__main__":
+    main()

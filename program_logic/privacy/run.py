@@ -1,0 +1,123 @@
+"""A private run from end to end: how it divides its budget, and the parts that it gives to `train_model`."""
+
+import logging
+import math
+from typing import Any
+
+import attrs
+
+from program_logic import errors, profiles, recipe
+from program_logic.computations import clients
+from program_logic.data import source as source_lib
+from program_logic.privacy import accounting, attempts, averaging, curator, sampling, survey, tables
+from program_logic.privacy import ledger as ledger_lib
+
+log = logging.getLogger("fedlight")
+
+SPARE_ATTEMPTS = 0.05  # Budgeted on top of the rounds, so that a few discarded attempts do not cut the run short.
+
+
+@attrs.frozen
+class Plan:
+    """What a run fixes before round 1, as JSON values. Resuming needs the same plan."""
+
+    noise_multiplier: float
+    sampling_rate: float
+    initial_clip: float
+    adaptive_clip: bool
+
+
+@attrs.define
+class PrivateRun:
+    """A new run calls `survey`, then `choose`. Any run then calls `begin`, with the plan that `choose` gave."""
+
+    source: source_lib.SvmlightDataSource
+    budget: accounting.Budget
+    ledger: ledger_lib.Ledger
+    total_rounds: int
+    _fingerprint: int | None = attrs.field(default=None, init=False)
+    _surveyed: accounting.Events = attrs.field(factory=dict, init=False)  # All that was spent up to the survey's end.
+
+    async def survey(self, loader: clients.ClientLoader, declared: profiles.Declared) -> profiles.Profile:
+        """The private first pass, charged to the ledger."""
+        width, population = survey.declared_width(loader), len(self.source.clients)
+        if self.budget.delta >= 1 / population:
+            log.warning("Warning: a --dp_delta of 1 / clients or more allows for giving away a whole client.")
+        # It takes 2% to 25% of the budget, counted in 1 / noise**2: no more than makes its noise small beside the
+        # population.
+        whole = self.budget.calibrate().noise_multiplier
+        mechanism = accounting.Mechanism(min(max(population / 400, 2 * whole), 7 * whole))
+        question = self.ledger.name(await self._data(loader), width, repr(declared), mechanism)
+        events = self.ledger.events(before=question)
+        events[mechanism] += 1
+        if self.budget.spent(events) > 0.9 * self.budget.epsilon:
+            raise errors.UserError("earlier tries in this output folder have spent too much of the privacy budget.")
+        self.ledger.charge(question, mechanism)
+        self._surveyed = events
+        answers = curator.Curator(mechanism.noise_multiplier, self.ledger.randomness(question, "noise"))
+        profile = await survey.private_survey(self.source, loader, declared, answers)
+        answer = attempts.digest(
+            repr(profile.spec).encode(), profile.row_square, profile.scale if profile.spec.scaled else ()
+        )
+        if not self.ledger.settle(question, self.ledger.name(answer)):
+            raise errors.UserError("the training files changed while the first pass was reading them.")
+        return profile
+
+    def choose(
+        self, profile: profiles.Profile, tuning: recipe.Tuning, clip: float | None = None
+    ) -> tuple[recipe.Recipe, Plan]:
+        """Gives the rest of the budget to the rounds, and suits the defaults to that noise. `clip` fixes the clip."""
+        population = len(self.source.clients)
+        # With a tenth of the clients or so, sampling costs next to nothing in noise, against taking them all.
+        cohort = min(tuning.clients_per_round or min(max(math.ceil(population / 10), 50), 1000), population)
+        count = self.total_rounds + math.ceil(SPARE_ATTEMPTS * self.total_rounds)
+        mechanism = self.budget.calibrate(cohort / population, count, after=self._surveyed)
+        chosen = recipe.choose_recipe(profile, attrs.evolve(tuning, clients_per_round=cohort))
+        if tuning.server_learning_rate is None:
+            # The norm of the noise in a round's mean update, over the clip. Smaller steps average more of it away.
+            noise = mechanism.noise_multiplier * math.sqrt(profile.spec.width * profile.spec.units) / cohort
+            rate = chosen.server_learning_rate / min(1 + 2 * noise, 10)
+            chosen = attrs.evolve(chosen, server_learning_rate=rate)
+        one_step = chosen.client.learning_rate * math.sqrt(profile.row_square + 1) / 4
+        return chosen, Plan(*mechanism, initial_clip=clip or one_step, adaptive_clip=clip is None)
+
+    async def begin(self, loader: clients.ClientLoader, chosen: recipe.Recipe, plan: Plan) -> "PrivateParts":
+        """Reads every client, unless `survey` has: a round is a replay only if nobody's data has changed.
+
+        Were only the cohort's data compared, the first round to differ would show who was sampled when.
+        """
+        schedule = chosen.server(self.total_rounds).cosine_rounds
+        context = self.ledger.name(await self._data(loader), repr(chosen), repr(plan), str(schedule))
+        mechanism = accounting.Mechanism(plan.noise_multiplier, plan.sampling_rate)
+        hooks = attempts.Attempts(self.ledger, self.budget, mechanism, self.total_rounds, context)
+        mean = averaging.PrivateAveraging(
+            plan.noise_multiplier, chosen.clients_per_round, plan.initial_clip, plan.adaptive_clip
+        )
+        return PrivateParts(
+            sampling.PoissonDataSource(self.source, plan.sampling_rate, hooks.cohort_randomness), mean, hooks
+        )
+
+    def spent(self) -> dict[str, Any]:
+        """The guarantee so far, with all that another accountant needs to check it."""
+        events = self.ledger.events()
+        return {
+            "epsilon": self.budget.spent(events),
+            "delta": self.budget.delta,
+            "epsilon_budget": self.budget.epsilon,
+            "clients": len(self.source.clients),
+            "events": [{**mechanism._asdict(), "count": count} for mechanism, count in events.items()],
+        }
+
+    async def _data(self, loader: clients.ClientLoader) -> int:
+        if self._fingerprint is None:
+            self._fingerprint = await tables.fingerprint(self.source, loader)
+        return self._fingerprint
+
+
+@attrs.frozen
+class PrivateParts:
+    """For `build_fed_avg` and `train_model`. The guarantee needs all three, and both hooks of `attempts`."""
+
+    cohorts: sampling.PoissonDataSource
+    averaging: averaging.PrivateAveraging
+    attempts: attempts.Attempts
