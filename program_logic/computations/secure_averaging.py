@@ -13,7 +13,6 @@ import tensorflow_federated as tff
 from program_logic.computations import averaging
 from program_logic.computations.site_update import SiteSums
 
-DEFAULT_BOUND = 2.0**14
 _ZERO = 2**31 - 1  # The code for 0. Codes run from 0 to twice this, and so fit 32 bits.
 _TALLY_STEP = 2.0**-8  # A power of two keeps counts exact, up to 8 million rows a client.
 
@@ -35,7 +34,7 @@ class SecureAveraging(averaging.Averaging):
     `bound / 2**31`. The metric `clipped_sites` counts those that had anything clipped.
     """
 
-    def __init__(self, bound: float = DEFAULT_BOUND):
+    def __init__(self, bound: float):
         if not 0 < bound < np.inf:
             raise ValueError(f"The bound must be positive and finite, not {bound}.")
         self._step = bound / _ZERO

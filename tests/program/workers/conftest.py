@@ -134,7 +134,7 @@ def build_process():
         return fed_avg.build_fed_avg(
             Model(ModelSpec("binary", width, labels=(0.0, 1.0))),
             client_update.ClientSettings(learning_rate=0.3, batch_size=8),
-            server_update.ServerSettings(tff.learning.optimizers.build_sgdm(1.0, momentum=0.5)),
+            server_update.ServerSettings(tff.learning.optimizers.build_sgdm(1.0, momentum=0.9)),
             loader=loader(),
             averaging=averaging,
         )

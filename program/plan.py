@@ -1,0 +1,88 @@
+"""Writes the initial state and the round in the forms that production TFF platforms take.
+
+    python -m program.plan --train_data=SAMPLE --output_dir=DIR
+
+The width, labels, scales and rates come from one pass over SAMPLE, on this host. The model and training flags are
+those of program.main. The cryptography behind --secure_sum is the platform's: no runtime here provides it.
+"""
+
+import asyncio
+import json
+import pathlib
+from typing import TYPE_CHECKING
+
+import attrs
+
+from program import cli, flags, settings
+from program.outputs import durable
+from program.runtimes.selection import open_runtime
+from program_logic import errors
+
+if TYPE_CHECKING:
+    from program_logic.computations.averaging import Averaging
+
+
+@attrs.frozen
+class Plan:
+    train_data: str | None = flags.text(None, "Clients like those on the platform: a folder, glob, file or manifest.")
+    output_dir: str | None = flags.text(None, "A new or empty folder for the plan.")
+    secure_sum: bool = flags.switch(False, "Quantise what clients send, and add it with federated_secure_sum.")
+    secure_sum_bound: float = flags.number(2.0**14, "Where a coordinate of a client's rows * update is clipped.")
+    update_dtype: str = flags.choice(["float32", "bfloat16"], "How clients send their updates to the plain sum.")
+    total_rounds: int = flags.integer(200, "The rounds that the platform will run, for the server's schedule.")
+    seed: int = flags.integer(0, "Fixes shuffles and initial weights.", 0, 2**63 - 1)
+    reading: settings.Reading = attrs.field(factory=settings.Reading)
+    model: settings.Model = attrs.field(factory=settings.Model)
+    tuning: settings.Tuning = attrs.field(factory=settings.Tuning)
+
+    def __attrs_post_init__(self) -> None:
+        if not self.train_data or not self.output_dir:
+            raise errors.UserError("give --train_data=SAMPLE and --output_dir=DIR.")
+        if self.secure_sum and self.update_dtype != "float32":
+            raise errors.UserError("--secure_sum sends whole numbers, so it cannot go with --update_dtype=bfloat16.")
+
+
+def write_plan(plan: Plan) -> None:
+    output = pathlib.Path(plan.output_dir or "").expanduser().resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise errors.UserError(f"{plan.output_dir} is not an empty folder. Remove it, or name another --output_dir.")
+    files = _build(plan)
+    durable.make_folder(output.parent)
+    with durable.replacing_folder(output) as folder:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+    print(f"Wrote the plan to {plan.output_dir}")
+
+
+def _build(plan: Plan) -> dict[str, bytes]:
+    rounds = settings.Rounds(total_rounds=plan.total_rounds, seed=plan.seed)
+    run = settings.Settings(reading=plan.reading, model=plan.model, tuning=plan.tuning, rounds=rounds)
+    with open_runtime(run.runtime) as runtime:
+        source = runtime.source(runtime.list_clients(plan.train_data))
+
+        from program import preparation
+        from program_logic.computations import forms
+
+        loader = preparation.build_loader(run.reading)
+        prepared = asyncio.run(preparation.prepare_new(run, loader, preparation.FirstPass(run, source)))
+        process = prepared.process(run, _averaging(plan), use_xla=False)
+        files = forms.serialise_plan(process, process.initialize())
+    return {**files, "recipe.json": json.dumps(prepared.recipe.to_json(), indent=2).encode()}
+
+
+def _averaging(plan: Plan) -> "Averaging | None":
+    from program_logic.computations import bfloat16_averaging, secure_averaging
+
+    if plan.secure_sum:
+        return secure_averaging.SecureAveraging(plan.secure_sum_bound)
+    return bfloat16_averaging.Bfloat16Averaging() if plan.update_dtype == "bfloat16" else None
+
+
+def main() -> None:
+    values = flags.define(Plan)
+    cli.run(lambda: write_plan(flags.read(Plan, values)), values, __doc__)
+
+
+if __name__ == "__main__":
+    main()
