@@ -1,5 +1,6 @@
 """The federated data source: it yields paths, and the client-placed computation opens them."""
 
+import dataclasses
 import functools
 import heapq
 import json
@@ -110,7 +111,8 @@ class _IdSource(tff.program.FederatedDataSource):
         return SvmlightIterator(self.source, yields_ids=True)
 
 
-@attrs.define(eq=False)
+# Not an attrs class: TFF's state managers would take that for a structure, and not call `to_bytes`.
+@dataclasses.dataclass(eq=False)
 class SvmlightIterator(tff.program.FederatedDataSourceIterator):
     """Cohorts drawn uniformly, without replacement within each. Its whole state is `position`, the number drawn."""
 
@@ -134,7 +136,7 @@ class SvmlightIterator(tff.program.FederatedDataSourceIterator):
 
     def at(self, position: int) -> "SvmlightIterator":
         """An iterator that has made `position` selections."""
-        return attrs.evolve(self, position=int(position))
+        return dataclasses.replace(self, position=int(position))
 
     def to_bytes(self) -> bytes:
         return _ITERATOR_HEADER.pack(self.position, self.yields_ids) + self.source._serialised

@@ -1,3 +1,4 @@
+import asyncio
 import collections
 import copy
 
@@ -63,6 +64,12 @@ def test_an_iterator_resumes_from_a_copy_its_bytes_or_its_position():
     expected = numbers(iterator.select(6))
     assert iterator not in restored
     assert [numbers(each.select(6)) for each in restored] == [expected] * 3
+
+
+def test_a_stock_state_manager_saves_and_restores_an_iterator(tmp_path):
+    source, manager = SvmlightDataSource(CLIENTS), tff.program.FileProgramStateManager(tmp_path)
+    asyncio.run(manager.save([source.iterator().at(7)], version=1))
+    assert asyncio.run(manager.load(1, [source.iterator()])) == [source.iterator().at(7)]
 
 
 def test_everyone_comes_once_in_bounded_groups_that_keep_all_sites_busy():
