@@ -32,7 +32,7 @@ RUNNERS = {
     "pfl": Runner("pfl, tuned", "pfl_sim.py", "pfl", few_rounds=40),
     "flower": Runner("Flower, tuned", "flower_sim.py", "flower", few_rounds=20),
     "stock_tff": Runner("Stock TFF recipe", "stock_tff.py", few_rounds=4),
-    "tff": Runner("fedlight --runtime=tff", few_rounds=40),
+    "tff": Runner("fedlight --runtime=tff", few_rounds=60),
 }
 # The peers share one cohort schedule, so only rounding parts them. fedlight draws its own cohorts.
 _PEER_TOLERANCE, _OWN_TOLERANCE = 0.001, 0.015

@@ -49,7 +49,7 @@ def population(setting: Setting) -> Iterator[Row]:
 
 
 def cohort(setting: Setting) -> Iterator[Row]:
-    small, large = (measure.train(**setting.job("text", 8000 // n, clients_per_round=n, **_PLAIN)) for n in (20, 200))
+    small, large = (measure.train(**setting.job("text", 200, clients_per_round=n, **_PLAIN)) for n in (20, 200))
     yield _ratio("ms a round on text: cohorts of 20 and 200", small.round_ms, large.round_ms, 10)
 
 
@@ -72,10 +72,10 @@ def memory(setting: Setting) -> Iterator[Row]:
 
 def cache(setting: Setting) -> Iterator[Row]:
     job = setting.job("text", 20, **_PLAIN)
-    tenth = round(sum(path.stat().st_size for path in (setting.workload("text") / "train").iterdir()) / 1e7)
+    tenth = round(sum(path.stat().st_size for path in (setting.workload("text") / "train").iterdir()) / 10 / 2**20)
     none, small, default = (measure.train(**job, **flags) for flags in ({"cache_mb": 0}, {"cache_mb": tenth}, {}))
     peaks = [done.process.peak_mb for done in (none, small, default)]
-    yield _excess(f"Peak MB on text: no cache, and {tenth} MB (a tenth of the data)", peaks[0], peaks[1], tenth)
+    yield _excess(f"Peak MB on text: no cache, and {tenth} MiB (a tenth of the data)", *peaks[:2], tenth * 2**20 / 1e6)
     yield _excess("Peak MB on text: no cache, and the default", peaks[0], peaks[2])
     same = "identical" if none.model_digest == small.model_digest == default.model_digest else "DIFFERENT"
     yield "The three models' weights", "", "", same, "identical"

@@ -63,6 +63,6 @@ def run_cases(description: str | None, header: Row, cases: Mapping[str, Callable
     """Prints one table from the cases that the command line chooses."""
     flags = parser(description)
     add_subset(flags, "--only", cases)
-    flags.add_argument("--effort", type=float, default=1.0, help="multiplies the rounds or calls that are timed")
+    flags.add_argument("--effort", type=float, default=1.0, help="multiplies the rounds, calls or rows that are timed")
     setting = flags.parse_args(namespace=Setting())
     print_table(header, (row for name in setting.only for row in cases[name](setting)))

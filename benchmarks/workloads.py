@@ -5,6 +5,7 @@ come from a planted linear model, so that a score shows whether training works.
 """
 
 import argparse
+import itertools
 import pathlib
 import shutil
 import sys
@@ -57,11 +58,11 @@ def cached(name: str, cache: pathlib.Path) -> pathlib.Path:
 
 
 def concatenate(population: pathlib.Path, path: pathlib.Path, size: float) -> pathlib.Path:
-    """Joins the population's training clients into one file, until it has `size` bytes or they run out."""
+    """Joins the population's training clients into one file, going round them until it has `size` bytes."""
     with path.open("wb") as file:
-        for client in sorted((population / "train").iterdir()):
-            if file.tell() < size:
-                file.write(client.read_bytes())
+        clients = itertools.cycle(sorted((population / "train").iterdir()))
+        while file.tell() < size:
+            file.write(next(clients).read_bytes())
     return path
 
 
