@@ -37,8 +37,8 @@ class Recipe:
     client: client_update.ClientSettings
     clients_per_round: int
     server_optimizer: str
-    server_learning_rate: float
     server_schedule: str
+    server_learning_rate: float = attrs.field(converter=float)
 
     def server(self, total_rounds: int) -> server_update.ServerSettings:
         optimizer = server_update.OPTIMIZERS[self.server_optimizer](self.server_learning_rate)

@@ -1,0 +1,59 @@
+import os
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+@pytest.fixture(scope="session")
+def shared_context():
+    from program.runtimes.embedded import EmbeddedContext
+
+    return EmbeddedContext(sites=2)
+
+
+@pytest.fixture
+def in_process(shared_context):
+    """Computations run on the embedded runtime, over two sites."""
+    import tensorflow_federated as tff
+
+    with tff.framework.get_context_stack().install(shared_context):
+        yield shared_context
+
+
+@pytest.fixture(scope="session")
+def plain_loader():
+    """Tracing the decoder takes half a second, so tests without a feature config share one loader."""
+    from program_logic import ClientLoader
+
+    return ClientLoader()
+
+
+@pytest.fixture
+def population_of(tmp_path):
+    """Writes a client for each text, and gives their data source."""
+    from program_logic import SvmlightDataSource
+
+    def write(*texts, name="clients", sites=2, seed=0):
+        folder = tmp_path / name
+        folder.mkdir(exist_ok=True)
+        for number, text in enumerate(texts):
+            (folder / f"c{number:03d}.svm").write_text(text)
+        return SvmlightDataSource(folder, seed=seed, sites=sites)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def as_svmlight():
+    """The text of dense rows `x` and labels `y`, which may be lists of labels. Column `i` is index `i`."""
+
+    def text(x, y, qids=None):
+        lines = []
+        for number, (row, label) in enumerate(zip(x, y, strict=True)):
+            words = [",".join(map(str, label)) if isinstance(label, list) else str(label)]
+            words += [] if qids is None else [f"qid:{qids[number]}"]
+            lines.append(" ".join([*words, *(f"{index}:{value}" for index, value in enumerate(row) if value)]) + "\n")
+        return "".join(lines)
+
+    return text

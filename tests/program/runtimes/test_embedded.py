@@ -1,0 +1,87 @@
+import asyncio
+import bz2
+import collections
+import os
+
+import numpy as np
+import pytest
+import tensorflow_federated as tff
+
+import program_logic as fl
+from program.runtimes.embedded import EmbeddedContext
+from program_logic.data import packing
+
+
+def rows_of(source, loader):
+    return asyncio.run(fl.collect_statistics(source, loader)).totals.rows
+
+
+def test_a_changed_file_is_read_again(in_process, plain_loader, population_of):
+    source = population_of("1 1:1\n0 2:1\n")
+    path = source.clients[0].path
+    assert rows_of(source, plain_loader) == 2
+    before = os.stat(path)
+    with open(path, "w") as file:
+        file.write("1 1:1   2:1\n")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert os.stat(path).st_size == before.st_size
+    assert rows_of(source, plain_loader) == 1
+
+
+def test_archives_that_a_graph_cannot_unpack_are_read(in_process, plain_loader, tmp_path):
+    (tmp_path / "a.svm.bz2").write_bytes(bz2.compress(b"1 1:1\n" * 3))
+    assert rows_of(fl.SvmlightDataSource(tmp_path), plain_loader) == 3
+
+
+def test_a_small_cache_keeps_its_budget_and_gives_the_same_model(plain_loader, population_of, as_svmlight):
+    rng = np.random.default_rng(0)
+    source = population_of(
+        *(as_svmlight(rng.normal(size=(30, 9)).round(2), rng.integers(2, size=30)) for _ in range(20))
+    )
+    server = fl.ServerSettings(tff.learning.optimizers.build_sgdm(1.0))
+    process = fl.build_fed_avg(
+        fl.Model(fl.ModelSpec("binary", 9, (0, 1))), fl.ClientSettings(0.1), server, loader=plain_loader
+    )
+
+    def train(budget):
+        context, cohorts, peak = EmbeddedContext(2, budget), source.iterator(), 0
+        with tff.framework.get_context_stack().install(context):
+            state = process.initialize()
+            for _ in range(15):
+                state = process.next(state, cohorts.select(8)).state
+                peak = max(peak, context.cache.bytes)
+        return state.weights.trainable[0], peak
+
+    roomy, everything = train(2**30)
+    cramped, peak = train(everything // 10)
+    assert 0 < peak <= everything // 10
+    np.testing.assert_array_equal(cramped, roomy)
+
+
+def test_a_client_of_many_pieces_and_blocks_is_whole(in_process, plain_loader, population_of):
+    rows = 150_000  # More text than one piece, and more entries than one block.
+    assert rows * packing.CHUNK > packing._BLOCK
+    source = population_of("".join(f"{row % 2} {row}:2 {rows + row % 3}:1\n" for row in range(rows)))
+    found = asyncio.run(fl.collect_statistics(source, plain_loader))
+    np.testing.assert_array_equal(found.columns.keys, np.arange(rows + 3))
+    np.testing.assert_array_equal(found.columns.squares, [4] * rows + [rows / 3] * 3)
+
+
+def test_runs_other_federated_computations(in_process):
+    floats = tff.FederatedType(np.float32, tff.CLIENTS)
+
+    @tff.federated_computation(tff.FederatedType(np.float32, tff.SERVER), floats, floats)
+    def summarise(offset, values, weights):
+        shifted = tff.federated_map(
+            tff.tensorflow.computation(lambda a, b: a + b), (values, tff.federated_broadcast(offset))
+        )
+        return collections.OrderedDict(
+            sum=tff.federated_sum(shifted),
+            mean=tff.federated_mean(values),
+            weighted=tff.federated_mean(values, weights),
+            count=tff.federated_sum(tff.federated_value(1, tff.CLIENTS)),
+        )
+
+    assert summarise(10, [1, 2, 6], [1, 0, 3]) == {"sum": 39, "mean": 3, "weighted": 4.75, "count": 3}
+    with pytest.raises(ValueError, match="number of clients"):
+        summarise(0, [1, 2], [1])
