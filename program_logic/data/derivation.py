@@ -25,7 +25,7 @@ def derive(
     derived: list[tuple[layout.Block, tf.Tensor]] = []
 
     written_out = layout.IndexSet(block.feature.indices for block in plan.blocks if not block.sparse)
-    matrix = to_dense(given, written_out) if written_out.size else None
+    matrix: tf.Tensor = to_dense(given, written_out) if written_out.size else None
     for block in plan.blocks:
         indices = block.feature.indices
         if block.sparse:
@@ -36,11 +36,7 @@ def derive(
             by_index.append(part._replace(values=numbers))
             continue
         count = len(indices) or 1
-        inputs = (
-            values[block.feature.node_name]
-            if matrix is None or not indices
-            else matrix[:, written_out.slice_of(indices)]
-        )
+        inputs = matrix[:, written_out.slice_of(indices)] if indices else values[block.feature.node_name]
         results = _run(block, tf.reshape(inputs, [-1]), lines if count == 1 else tf.repeat(lines, count), faults)
         if block.pipeline.gives_text:
             by_column.append(_hash_tokens(block, results, count))

@@ -4,7 +4,17 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.data import decoding, derivation, entries, feature_config, fields, layout, preprocessing, tidying
+from program_logic.data import (
+    decoding,
+    derivation,
+    entries,
+    feature_config,
+    fields,
+    grammar,
+    layout,
+    preprocessing,
+    tidying,
+)
 from program_logic.data.entries import Entries
 from program_logic.data.features import Features
 from program_logic.data.rows import Fault, Rows, first_fault
@@ -29,10 +39,24 @@ class Examples(NamedTuple):
 
 def from_lines(features: Features, lines: tf.Tensor) -> Examples:
     """Reads string[n] svmlight lines. No index is too high here."""
-    rows, fault = decoding.decode_lines(lines, decoding.DecodeOptions(None, features.repeated_indices))
+    max_index = None
+    if not features.hash_buckets:
+        lines, max_index = _without_long_indices(lines), 10**grammar.INT64_DIGITS
+    rows, fault = decoding.decode_lines(lines, decoding.DecodeOptions(max_index, features.repeated_indices))
     values, field_fault = features.read_fields(rows.qids, rows.comments, rows.lines)
     return Examples(
         Entries(rows.indices, rows.values, rows.row_lengths), values, rows.lines, first_fault(fault, field_fault)
+    )
+
+
+def _without_long_indices(lines: tf.Tensor) -> tf.Tensor:
+    """Drops the pairs whose index is too long to convert, and so was never seen in training. Comments are kept."""
+    long_index = rf"[1-9]\d{{{grammar.INT64_DIGITS},}}:"
+    pair_or_comment = rf"(#\C*)|\b0*{long_index}{grammar.NUMBER}(?:\s|$|(#\C*))"
+    return tf.cond(
+        tf.reduce_any(tf.strings.regex_full_match(lines, rf"\C*{long_index}\C*")),
+        lambda: tf.strings.regex_replace(lines, pair_or_comment, r"\1\2"),
+        lambda: lines,
     )
 
 

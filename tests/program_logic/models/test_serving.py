@@ -64,9 +64,10 @@ def signatures(folder):
 
 
 def test_lines_need_no_labels_and_unseen_indices_are_ignored(signatures):
-    unseen = f"5:9 {2**31}:9 {2**63 - 1}:9 {2**63}:9 {2**64 - 1}:9"
+    unseen = f"5:9 {2**31}:9 {2**63 - 1}:9 {2**63}:9 {2**64}:9 {10**40}:-1.5e3"
     lines = ["1 1:2 2:4 3:5 4:6 # price=7 size=8", f"0:1 {unseen} # size=1\n", "0,1 qid:3 #size = 0"]
     assert served(signatures, lines=lines) == [876543, 120001.5, 20001]
+    assert served(signatures, lines=[f"4:1 {10**30}:9#size=1"]) == [121001]
     assert served(signatures, lines=[]) == []
 
 
@@ -86,6 +87,7 @@ def test_protos_give_indices_as_lists_or_by_serving_name(signatures):
     ("line", "cause"),
     [
         ("1 2:secret # size=1", "a value is not a number"),
+        (f"1 {10**30}:secret # size=1", "a value is not a number"),
         ("1 2:1", "the required field size is missing"),
         ("1 2:1 # size=secret", r"preprocessing \(number\) fails"),
         ("1 4:3e38 # size=1", "the values are too large"),
