@@ -1,0 +1,85 @@
+"""Rounds on `--runtime=remote` with 1, 2 and 4 sites, the bytes that they move, and what bfloat16 changes.
+
+The workers are real ones behind mutual TLS, but all on this host: they share its cores with the coordinator, and
+the network costs nothing. So the times show each site's overhead, and not what more hosts would gain.
+"""
+
+import contextlib
+import csv
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from benchmarks import measure, script, workloads
+
+_LAYOUTS = ((1, "float32"), (2, "float32"), (4, "float32"), (2, "bfloat16"))
+
+
+@contextlib.contextmanager
+def _worker(data_dir: pathlib.Path, tls_dir: pathlib.Path) -> Iterator[str]:
+    flags = measure.words({"data_dir": data_dir, "tls_dir": tls_dir, "listen": "127.0.0.1:0"})
+    command = [sys.executable, "-m", "program.worker", *flags]
+    with subprocess.Popen(command, cwd=measure.ROOT, stdout=subprocess.PIPE, text=True) as worker:
+        try:
+            assert worker.stdout is not None
+            yield (worker.stdout.readline() or sys.exit("A worker did not start.")).split()[-1]
+        finally:
+            worker.terminate()
+
+
+@contextlib.contextmanager
+def _sites(workload: pathlib.Path, count: int) -> Iterator[dict[str, object]]:
+    """The flags of `program.main` for `workload`, dealt in turn to `count` running workers."""
+    names = [f"site{number}" for number in range(count)]
+    with contextlib.ExitStack() as stack:
+        folder = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        measure.command("certificates", output_dir=folder, sites=",".join(names))
+        addresses = (f"{name}={stack.enter_context(_worker(workload, folder / 'sites' / name))}" for name in names)
+        flags: dict[str, object] = {"workers": ",".join(addresses), "tls_dir": folder / "coordinator"}
+        for split in ("train", "test"):
+            flags[f"{split}_data"] = manifest = folder / f"{split}.csv"
+            files = sorted(path.name for path in (workload / split).iterdir())
+            rows = [(file, f"{split}/{file}", names[number % count]) for number, file in enumerate(files)]
+            with manifest.open("w", newline="") as stream:
+                csv.writer(stream).writerows([("client_id", "path", "site"), *rows])
+        yield {"runtime": "remote", **flags}
+
+
+def _scores(done: measure.Training) -> tuple[str, str]:
+    return f"{done.summary['test']['accuracy']:.4f}", f"{done.summary['test']['loss']:.5f}"
+
+
+def _rounds(setting: script.Setting, name: str) -> Iterator[script.Row]:
+    for count, dtype in _LAYOUTS:
+        with _sites(setting.workload(name), count) as flags:
+            done = measure.train(**setting.job(name, 100, update_dtype=dtype, **measure.PLAIN_FED_AVG, **flags))
+        (traffic,) = re.findall(r"([\d,]+) bytes to the workers and ([\d,]+)", done.process.output)
+        yield name, count, dtype, done.round_ms, *traffic, *_scores(done)
+
+
+def _accuracy(setting: script.Setting, name: str) -> Iterator[script.Row]:
+    """The default recipe, which is the harder case: Adam scales up the small coordinates and their rounding."""
+    for dtype in ("float32", "bfloat16"):
+        yield name, dtype, *_scores(measure.train(**setting.job(name, 200, update_dtype=dtype)))
+
+
+def main() -> None:
+    parser = script.parser(__doc__)
+    script.add_subset(parser, "--only", workloads.MAIN)
+    parser.add_argument("--effort", type=float, default=1.0, help="multiplies the rounds")
+    setting = parser.parse_args(namespace=script.Setting())
+    script.print_table(
+        ("Workload, plain FedAvg", "Sites", "Updates", "ms a round", "Bytes out", "Bytes in", "Accuracy", "Loss"),
+        (row for name in setting.only for row in _rounds(setting, name)),
+    )
+    script.print_table(
+        ("Workload, default recipe, embedded", "Updates", "Accuracy", "Loss"),
+        (row for name in setting.only for row in _accuracy(setting, name)),
+    )
+
+
+if __name__ == "__main__":
+    main()
