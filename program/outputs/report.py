@@ -61,7 +61,7 @@ def write_report(
         labels=labels,
         max_labels=tables.MAX_LABELS,
         privacy=privacy,
-        command=shlex.join(command),
+        command=_as_typed(command),
         evaluation=evaluation,
         strongest=_strongest_features(model, weights, labels),
         **_training(train, test),
@@ -95,10 +95,10 @@ def _training(train: _Columns, test: _Columns) -> dict[str, Any]:
 
 def _testing(evaluation: Mapping[str, Any], test: _Columns, labels: list[str]) -> dict[str, Any]:
     names = {key: name for key, name in _METRIC_NAMES.items() if key in evaluation}
-    main = next(iter(names.values()))
+    main, axis = next(iter(names.values())), " and ".join(names.values())
     return {
         "scores": [(name, evaluation[key]) for key, name in names.items()],
-        "metric_chart": charts.curves({name: _curve(test, key) for key, name in names.items()}, "test score"),
+        "metric_chart": charts.curves({name: _curve(test, key) for key, name in names.items()}, axis),
         "spread_chart": charts.histogram(evaluation["client_histogram"], evaluation["client_bins"], main, "clients"),
         **_errors(evaluation, labels),
     }
@@ -137,6 +137,11 @@ def _strongest_features(model: "Model", weights: "Weights", labels: list[str]) -
     return {f"Toward {end}": tables.strongest(table[:, 0], sign, 10, name_of) for end, sign in ((up, 1), (down, -1))}
 
 
+def _as_typed(command: Sequence[str]) -> str:
+    """Quoted for a shell, with a line for each flag."""
+    return "".join((" \\\n  " if word.startswith("--") else " ") + shlex.quote(word) for word in command).lstrip()
+
+
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(pathlib.Path(__file__).parent),
@@ -148,7 +153,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html.jinja")
 
 
-def _number(value: float) -> str:
+def _number(value: float, form: str = "#.4g") -> str:
     if math.isnan(value):
         return "n/a"
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:#.4g}"
+    return format(value, ",.0f" if 1e3 <= abs(value) < 1e12 else form)

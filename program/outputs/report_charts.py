@@ -21,7 +21,8 @@ def curves(named: Mapping[str, Curve], y_title: str) -> Markup | None:
     if not lines:
         return None
     last_round = max(points[-1][0] for points in lines.values())
-    chart = pygal.XY(_config("round", y_title), show_legend=len(lines) > 1, xrange=(0, max(last_round, 4)))
+    legend = {"show_legend": len(lines) > 1, "legend_at_bottom": True, "legend_at_bottom_columns": len(lines)}
+    chart = pygal.XY(_config("round", y_title), xrange=(0, max(last_round, 4)), **legend)
     for name, points in lines.items():
         chart.add(name, points, show_dots=len(points) <= _MAX_DOTS)
     return _inline(chart)
@@ -60,12 +61,11 @@ def _config(x_title: str, y_title: str) -> pygal.Config:
         height=290,
         margin=8,
         margin_right=20,
+        margin_bottom=14,
         min_scale=3,
         max_scale=6,
         dots_size=3,
         show_legend=False,
-        legend_at_bottom=True,
-        legend_at_bottom_columns=4,
         truncate_label=-1,
         truncate_legend=-1,
         value_formatter=_tick,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_LABELS = 20  # More do not fit a page, and are summarised.
+_MAX_ROWS = 10
 
 
 class Outcome(NamedTuple):
@@ -27,7 +28,7 @@ def outcomes(labels: Sequence[str], counts: np.ndarray) -> list[Outcome]:
     rows, errors = hits + misses, false_alarms + misses
     with np.errstate(invalid="ignore"):
         rates = np.column_stack([hits / (hits + false_alarms), hits / rows, 2 * hits / (2 * hits + errors)])
-    return [Outcome(labels[i], int(rows[i]), *rates[i]) for i in _largest(errors, MAX_LABELS)]
+    return [Outcome(labels[i], int(rows[i]), *rates[i]) for i in _largest(errors, _MAX_ROWS)]
 
 
 def confusion_outcomes(confusion: np.ndarray) -> np.ndarray:
@@ -40,7 +41,7 @@ def commonest_mistakes(labels: Sequence[str], confusion: np.ndarray) -> list[tup
     """(true label, predicted label, rows) for the largest cells off the diagonal."""
     mistakes = confusion.copy()
     np.fill_diagonal(mistakes, 0)
-    cells = zip(*np.unravel_index(_largest(mistakes.ravel(), MAX_LABELS), mistakes.shape), strict=True)
+    cells = zip(*np.unravel_index(_largest(mistakes.ravel(), _MAX_ROWS), mistakes.shape), strict=True)
     return [(labels[true], labels[predicted], int(mistakes[true, predicted])) for true, predicted in cells]
 
 

@@ -1,9 +1,11 @@
 import html.parser
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import time
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -111,6 +113,13 @@ def test_a_curve_takes_any_numbers(values):
     assert "<circle" in report_charts.curves({"loss": (np.arange(len(values)) + 1, np.array(values))}, "loss")
 
 
+def test_the_legend_lies_inside_the_picture():
+    curve = np.arange(3), np.arange(3.0)
+    svg = ElementTree.fromstring(report_charts.curves({"training": curve, "test": curve}, "loss"))
+    top = re.search(r", (.*)\)", svg.find(".//g[@class='legends']").get("transform"))[1]
+    assert float(top) + 12 <= float(svg.get("viewBox").split()[-1])
+
+
 def test_outcomes_and_mistakes_come_worst_first():
     confusion = np.array([[5, 1, 0], [3, 1, 0], [0, 0, 4]])
     assert report_tables.commonest_mistakes("abc", confusion) == [("b", "a", 3), ("a", "b", 1)]
@@ -137,6 +146,6 @@ def test_a_browser_shows_the_charts_and_keeps_users_text_as_text(tmp_path):
     ]
     shown = subprocess.run([browser, *arguments], capture_output=True, encoding="utf-8", check=True, timeout=120)
     page = Page(shown.stdout)
-    assert shlex.join(command) in page.text
+    assert shlex.split(page.text.partition("budget again.")[2].replace(" \\ ", " ")) == command
     assert page.tags.count("svg") == 4
     assert not {"script", "img", "link", "iframe"} & set(page.tags)
