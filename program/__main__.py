@@ -4,8 +4,6 @@ import importlib
 import importlib.metadata
 import sys
 
-from program import support
-
 # Name: (module, job).
 COMMANDS = {
     "train": ("main", "Train, or resume. Also named `main`."),
@@ -27,7 +25,6 @@ def main() -> None:
     elif name == "--version":
         print("fedlight", importlib.metadata.version("fedlight"))
     elif name in COMMANDS:
-        support.check()
         importlib.import_module(f"program.{COMMANDS[name][0]}").main()
     else:
         sys.exit(f"error: {name!r} is not a command.\n\n{_usage()}")

@@ -1,0 +1,183 @@
+load("@rules_python//python:defs.bzl", "py_binary", "py_library")
+load("//tools/bazel:pytest.bzl", "pytest_test")
+
+# Third-party packages come from .venv, by way of tools/bazel/python.
+
+# The library. Nothing here depends on a target of program/.
+
+ERRORS = [
+    "program_logic/__init__.py",
+    "program_logic/errors.py",
+]
+
+TRAINING = glob(["program_logic/training*.py"])
+
+py_library(
+    name = "errors",
+    srcs = ERRORS,
+)
+
+py_library(
+    name = "data",
+    srcs = glob(["program_logic/data/*.py"]),
+    deps = [":errors"],
+)
+
+py_library(
+    name = "models",
+    srcs = glob(["program_logic/models/*.py"]),
+    deps = [":data"],
+)
+
+py_library(
+    name = "training",
+    srcs = TRAINING,
+    deps = [":errors"],
+)
+
+py_library(
+    name = "computations",
+    srcs = glob(["program_logic/computations/*.py"]),
+    deps = [
+        ":models",
+        ":training",
+    ],
+)
+
+py_library(
+    name = "recipe",
+    srcs = glob(
+        ["program_logic/*.py"],
+        exclude = ERRORS + TRAINING,
+    ),
+    deps = [":computations"],
+)
+
+py_library(
+    name = "privacy",
+    srcs = glob(["program_logic/privacy/*.py"]),
+    deps = [":recipe"],
+)
+
+# What a user runs.
+
+CLI = [
+    "program/__init__.py",
+    "program/cli.py",
+    "program/flags.py",
+    "program/settings.py",
+    "program/support.py",
+]
+
+COMMANDS = {
+    "certificates": [":runtimes"],
+    "main": [":wiring"],
+    "partition": [":outputs"],
+    "plan": [":wiring"],
+    "predict": [":outputs"],
+    "stats": [":wiring"],
+    "worker": [":runtimes"],
+}
+
+py_library(
+    name = "cli",
+    srcs = CLI,
+    deps = [":errors"],
+)
+
+py_library(
+    name = "outputs",
+    srcs = glob(["program/outputs/*.py"]),
+    data = glob([
+        "program/outputs/*.css",
+        "program/outputs/*.jinja",
+    ]),
+    deps = [
+        ":cli",
+        ":models",
+        ":training",
+    ],
+)
+
+py_library(
+    name = "runtimes",
+    srcs = glob(["program/runtimes/*.py"]),
+    deps = [
+        ":cli",
+        ":computations",
+    ],
+)
+
+py_library(
+    name = "wiring",
+    srcs = glob(
+        ["program/*.py"],
+        exclude = CLI + ["program/%s.py" % name for name in COMMANDS.keys() + ["__main__"]],
+    ),
+    deps = [
+        ":outputs",
+        ":privacy",
+        ":runtimes",
+    ],
+)
+
+[
+    py_binary(
+        name = name,
+        srcs = ["program/%s.py" % name],
+        deps = deps,
+    )
+    for name, deps in COMMANDS.items()
+]
+
+py_binary(
+    name = "fedlight",
+    srcs = ["program/__main__.py"],
+    main = "program/__main__.py",
+    deps = [":" + name for name in COMMANDS],
+)
+
+# Tests: a target for each folder.
+
+py_library(
+    name = "scripts",
+    testonly = True,
+    srcs = glob([
+        "examples/**/*.py",
+        "tools/*.py",
+    ]),
+    data = glob(["examples/**/*.yaml"]),
+    deps = [":fedlight"],
+)
+
+TESTS = {
+    "tests/program/outputs": [":scripts"],
+    "tests/program/runtimes": [":runtimes"],
+    "tests/program/workers": [":fedlight"],
+    "tests/program_logic/computations": [
+        ":recipe",
+        ":runtimes",
+    ],
+    "tests/program_logic/data": [":data"],
+    "tests/program_logic/models": [":models"],
+    "tests/program_logic/privacy": [":wiring"],
+}
+
+[
+    pytest_test(
+        name = folder.split("/")[-1] + "_test",
+        srcs = glob([folder + "/**/test_*.py"]),
+        deps = deps,
+    )
+    for folder, deps in TESTS.items()
+]
+
+# All the others, which run the commands, the examples and what the docs show.
+pytest_test(
+    name = "commands_test",
+    srcs = glob(
+        ["tests/**/test_*.py"],
+        exclude = [folder + "/**" for folder in TESTS],
+    ),
+    deps = [":scripts"],
+)

@@ -1,0 +1,17 @@
+"""A test target that runs files with pytest, beside the fixtures, and the docs whose examples tests run."""
+
+load("@rules_python//python:defs.bzl", "py_test")
+
+def pytest_test(name, srcs, deps):
+    py_test(
+        name = name,
+        size = "large",
+        srcs = srcs + ["//tools/bazel:pytest_main.py"],
+        main = "//tools/bazel:pytest_main.py",
+        args = srcs,
+        data = native.glob(
+            ["*.md", "docs/*.md", "pyproject.toml", "tests/**"],
+            exclude = ["**/test_*.py", "**/__pycache__/**"],
+        ),
+        deps = deps,
+    )
