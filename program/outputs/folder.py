@@ -121,7 +121,10 @@ def open_folder(output_dir: durable.StrPath) -> Iterator[OutputFolder]:
             yield folder
         except durable.WriteError as error:
             raise durable.WriteError(f"{error} Mend that first. {_how_to_go_on(folder)}") from error
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Exception) as error:
+            # A signal can surface as any error: a library may wrap it, and Ctrl-C also reaches child processes.
+            if stop_request.signal_number is None and not isinstance(error, KeyboardInterrupt):
+                raise
             log.warning("Interrupted. %s", _how_to_go_on(folder))
             sys.exit(128 + (stop_request.signal_number or signal.SIGINT))
 

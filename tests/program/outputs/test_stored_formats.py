@@ -1,0 +1,51 @@
+"""Checkpoints and models that were written earlier, by tools/store_formats.py, must stay usable."""
+
+import pathlib
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from program import flags, program
+from program.outputs import checkpoint_file
+from program.settings import Settings
+from program_logic.models import serving
+
+STORED = sorted((pathlib.Path(__file__).parent / "stored").iterdir())
+each_stored = pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
+
+
+def resume(stored, output, rounds):
+    values = flags.define(Settings)
+    places = [f"--train_data={stored / 'clients'}", f"--output_dir={output}"]
+    values(["main", f"--flagfile={stored / 'flags.txt'}", *places, f"--total_rounds={rounds}"])
+    program.run(flags.read(Settings, values), ["fedlight"])
+
+
+def test_the_current_checkpoint_format_is_among_the_stored():
+    assert f"format_{checkpoint_file.FORMAT_VERSION}" in [path.name for path in STORED]
+
+
+@each_stored
+def test_a_stored_checkpoint_gives_the_stored_model_and_trains_on(stored, tmp_path):
+    shutil.copytree(stored / "checkpoints", tmp_path / "checkpoints")
+    spec, weights = serving.read_model(stored / "model")
+    resume(stored, tmp_path, 4)
+    np.testing.assert_equal(serving.read_model(tmp_path / "model"), (spec, weights))
+    resume(stored, tmp_path, 5)
+    assert [line.partition(",")[0] for line in (tmp_path / "metrics" / "train.csv").read_text().split()] == [
+        "round",
+        "5",
+    ]
+    assert serving.read_model(tmp_path / "model")[1].trainable[0][1] > weights.trainable[0][1]
+
+
+@each_stored
+def test_a_stored_model_serves(stored):
+    model = tf.saved_model.load(str(stored / "model"))
+    result = model.signatures["serving_default"](lines=tf.constant(["1:2 3:1", "2:2 3:1"]))
+    _, ((table, bias), (scale,)) = serving.read_model(stored / "model")
+    logits = np.array([[0, 2, 0, 1], [0, 0, 2, 1]]) * scale @ table + bias
+    np.testing.assert_allclose(result["scores"][:, 1:], 1 / (1 + np.exp(-logits)), rtol=1e-5)
+    assert result["prediction"].numpy().tolist() == [1, -1]
