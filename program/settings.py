@@ -70,11 +70,11 @@ class Model:
 class Tuning:
     """The fields of `program_logic.recipe.Tuning`."""
 
-    clients_per_round: int | None = flags.integer(None, "By default 20, or more where clients are small.")
+    clients_per_round: int | None = flags.integer(None, "By default 50, or more where clients are small.")
     client_epochs: int = flags.integer(1, "Passes over its rows that a client makes in a round.", most=10_000)
     client_batch_size: int | None = flags.integer(None, "By default 32, and 128 for ranking.", most=2**20)
     client_learning_rate: float | None = flags.number(None, "By default, from the rows' norms.")
-    l2: float | None = flags.number(None, "The L2 penalty on the mean loss. By default 1 / rows.", zero=True)
+    l2: float | None = flags.number(None, "The L2 penalty on the mean loss. By default 0.5 / rows.", zero=True)
     proximal_strength: float = flags.number(0.0, "FedProx's pull toward the round's starting model.", zero=True)
     shuffle: bool = flags.switch(True, "Shuffle each client's rows in every epoch. --noshuffle keeps file order.")
     server_optimizer: str = flags.choice(

@@ -72,7 +72,7 @@ async def _plain(options: Options, source: "SvmlightDataSource", loader: "Client
     from program_logic.data import limits
 
     found = await statistics.collect_statistics(source, loader)
-    profiles._report_faults(found, statistics.ANY_TASK, options.reading.skip_bad_clients)
+    profiles.report_faults(found, statistics.ANY_TASK, options.reading.skip_bad_clients)
     features, columns, labels = loader.features, found.columns, found.labels
     commonest = (-columns.counts).argsort(kind="stable")[: options.top]
     indexed = found.width > features.offset and not features.hash_buckets

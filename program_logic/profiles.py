@@ -66,10 +66,10 @@ async def survey(
         try:
             task, reason = _guess_task(found, declared.labels)
         except errors.UserError:
-            _report_faults(found, statistics.ANY_TASK, skip_bad_clients)  # They may be why there is nothing to go by.
+            report_faults(found, statistics.ANY_TASK, skip_bad_clients)  # They may be why there is nothing to go by.
             raise
         kinds = clients.fault_kinds(tasks.TASKS[task])
-        _report_faults(found, kinds, skip_bad_clients)
+        report_faults(found, kinds, skip_bad_clients)
         if any(np.compress(kinds[1:], found.fault_counts[1:])):  # Only now is it known that these do not count.
             found = await statistics.collect_statistics(source, loader, kinds)
         log.info("Task: %s, since %s. --task sets another.", task, reason)
@@ -104,11 +104,11 @@ async def _statistics_for(
 ) -> statistics.Statistics:
     kinds = clients.fault_kinds(tasks.TASKS[task])
     found = await statistics.collect_statistics(source, loader, kinds)
-    _report_faults(found, kinds, skip)
+    report_faults(found, kinds, skip)
     return found
 
 
-def _report_faults(found: statistics.Statistics, kinds: Sequence[bool], skip: bool) -> None:
+def report_faults(found: statistics.Statistics, kinds: Sequence[bool], skip: bool) -> None:
     lines = []
     for counts, count, named in zip(kinds, found.fault_counts, found.faults, strict=True):
         if counts:

@@ -11,6 +11,8 @@ from program_logic.computations import client_update, server_update
 from program_logic.models import model as model_lib
 
 _ROWS_A_ROUND = 4096  # A default cohort holds about this many, so that a round's update is not mostly noise.
+_FULL_RATE_BATCHES = 1.0
+_PLAIN_OPTIMIZERS = ("sgd", "sgdm")
 
 
 @attrs.frozen
@@ -39,9 +41,10 @@ class Recipe:
     server_optimizer: str
     server_schedule: str
     server_learning_rate: float = attrs.field(converter=float)
+    server_epsilon: float = 1e-3
 
     def server(self, total_rounds: int) -> server_update.ServerSettings:
-        optimizer = server_update.OPTIMIZERS[self.server_optimizer](self.server_learning_rate)
+        optimizer = server_update.OPTIMIZERS[self.server_optimizer](self.server_learning_rate, self.server_epsilon)
         return server_update.ServerSettings(optimizer, total_rounds if self.server_schedule == "cosine" else None)
 
     def to_json(self) -> dict[str, Any]:
@@ -59,8 +62,10 @@ class Recipe:
 def choose_recipe(profile: profiles.Profile, tuning: Tuning | None = None) -> Recipe:
     """Fills in what `tuning` leaves open. docs/models.md gives the rules."""
     tuning, spec = tuning or Tuning(), profile.spec
-    # One row's worth of penalty against the sum of all rows' losses.
-    l2 = 1 / max(profile.rows, 1) if tuning.l2 is None else tuning.l2
+    # Half a row's worth of penalty against the sum of all rows' losses.
+    l2 = 0.5 / max(profile.rows, 1) if tuning.l2 is None else tuning.l2
+    # Only an adaptive server makes up for clients that go a short way.
+    adaptive = tuning.server_optimizer not in _PLAIN_OPTIMIZERS
     rate = tuning.client_learning_rate or min(_client_rate(profile), 0.5 / (l2 + tuning.proximal_strength or 1e-9))
     client = client_update.ClientSettings(
         learning_rate=rate,
@@ -69,8 +74,9 @@ def choose_recipe(profile: profiles.Profile, tuning: Tuning | None = None) -> Re
         l2=l2,
         proximal_strength=tuning.proximal_strength,
         shuffle=tuning.shuffle,
+        full_rate_batches=_FULL_RATE_BATCHES if adaptive and not tuning.client_learning_rate else None,
     )
-    cohort = min(max(math.ceil(_ROWS_A_ROUND * profile.clients / max(profile.rows, 1)), 20), 500)
+    cohort = min(max(math.ceil(_ROWS_A_ROUND * profile.clients / max(profile.rows, 1)), 50), 500)
     return Recipe(
         spec=spec,
         client=client,
@@ -78,6 +84,8 @@ def choose_recipe(profile: profiles.Profile, tuning: Tuning | None = None) -> Re
         server_optimizer=tuning.server_optimizer,
         server_learning_rate=tuning.server_learning_rate or _server_rate(spec, tuning.server_optimizer),
         server_schedule=tuning.server_schedule,
+        # About the update of a feature that 50 rows hold: rarer ones should not move as fast as common ones.
+        server_epsilon=min(50 * rate / max(profile.rows, 1), 1e-3),
     )
 
 
@@ -98,7 +106,7 @@ def _client_rate(profile: profiles.Profile) -> float:
 
 
 def _server_rate(spec: model_lib.ModelSpec, optimizer: str) -> float:
-    if optimizer in ("sgd", "sgdm"):
+    if optimizer in _PLAIN_OPTIMIZERS:
         return 1.0
-    rate = 0.2 if spec.architecture == "linear" else 0.02
-    return rate * {"adagrad": 5, "rmsprop": 0.5}.get(optimizer, 1)
+    rate = 0.8 if spec.architecture == "linear" else 0.05
+    return rate * {"adagrad": 2, "rmsprop": 0.25, "adafactor": 0.25}.get(optimizer, 1)

@@ -20,7 +20,12 @@ _SMALLEST_GAIN = 1e-12  # Below this the gain is folded into the table, before d
 
 @attrs.frozen
 class ClientSettings:
-    """How a client trains: on its mean loss + l2 / 2 * |w|^2 + proximal_strength / 2 * |w - start|^2."""
+    """How a client trains: on its mean loss + l2 / 2 * |w|^2 + proximal_strength / 2 * |w - start|^2.
+
+    With `full_rate_batches`, a client of more batches than that slows down in proportion, so that an epoch takes
+    every client equally far. Otherwise a large client counts twice, by its weight and by its steps, and training
+    ends away from the model of the pooled rows.
+    """
 
     learning_rate: float = attrs.field(validator=attrs.validators.gt(0))
     epochs: int = attrs.field(default=1, validator=attrs.validators.ge(1))
@@ -28,16 +33,17 @@ class ClientSettings:
     l2: float = attrs.field(default=0.0, validator=attrs.validators.ge(0))
     proximal_strength: float = attrs.field(default=0.0, validator=attrs.validators.ge(0))
     shuffle: bool = True
+    full_rate_batches: float | None = None
 
     def __attrs_post_init__(self) -> None:
-        if self.decay < 1e-6:
+        if self.learning_rate * self.penalty > 1 - 1e-6:
             raise errors.UserError(
                 "--client_learning_rate times (--l2 + --proximal_strength) must be below 1, or each step overshoots."
             )
 
     @property
-    def decay(self) -> float:
-        return 1 - self.learning_rate * (self.l2 + self.proximal_strength)
+    def penalty(self) -> float:
+        return self.l2 + self.proximal_strength
 
 
 class Client(NamedTuple):
@@ -133,8 +139,12 @@ class ClientUpdate:
             loss, counted = tf.reduce_sum(losses * counts), tf.reduce_sum(counts)
         slope, slopes = tape.gradient(loss, (hidden, now.dense), 1 / tf.maximum(counted, 1))
 
-        gain, pull = now.gain * settings.decay, settings.learning_rate * settings.proximal_strength
-        slope *= tf.cast(-settings.learning_rate / gain, tf.float32)
+        rate = tf.constant(settings.learning_rate, tf.float64)
+        if settings.full_rate_batches:
+            rate *= tf.minimum(settings.full_rate_batches / tf.cast(batches, tf.float64), 1)
+        decay, pull = 1 - rate * settings.penalty, rate * settings.proximal_strength
+        gain = now.gain * decay
+        slope *= tf.cast(-rate / gain, tf.float32)
 
         def descend(rows: tf.Tensor, chunks: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
             slots, values = entries(chunks)
@@ -142,25 +152,28 @@ class ClientUpdate:
             return self.walk.add(table, tf.reshape(slots, [-1]), tf.reshape(moves, [-1, units]))
 
         trained = fold(descend, now.trained)
-        if settings.decay < 1:
+        if settings.penalty:
             # A loop of no turn or one: unlike a conditional, it leaves the table in place.
             faint = gain < _SMALLEST_GAIN
             trained = traversal.loop(0, tf.cast(faint, tf.int32), lambda _, t: t * tf.cast(gain, tf.float32), trained)
             gain = tf.where(faint, tf.ones_like(gain), gain)
         return Progress(
             trained=trained,
-            dense=tuple(map(self._dense_step, now.dense, slopes, self.weights.trainable[1:])),
+            dense=tuple(
+                weight - tf.cast(rate, tf.float32) * self._with_penalties(slope, weight, first)
+                for slope, weight, first in zip(slopes, now.dense, self.weights.trainable[1:], strict=True)
+            ),
             gain=gain,
-            drift=now.drift * settings.decay + pull,
-            shrink=now.shrink * settings.decay + pull,
+            drift=now.drift * decay + pull,
+            shrink=now.shrink * decay + pull,
             loss=now.loss + tf.cast(loss, tf.float64),
             counted=now.counted + tf.cast(counted, tf.float64),
         )
 
-    def _dense_step(self, weight: tf.Tensor, slope: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+    def _with_penalties(self, slope: tf.Tensor, weight: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
         slope = tf.convert_to_tensor(slope)
         if self.settings.l2 and weight.shape.rank > 1:  # Biases carry no penalty.
             slope += self.settings.l2 * weight
         if self.settings.proximal_strength:
             slope += self.settings.proximal_strength * (weight - start)
-        return weight - self.settings.learning_rate * slope
+        return slope

@@ -10,20 +10,19 @@ import tensorflow_federated as tff
 
 _stock = tff.learning.optimizers
 
-# Updates are far larger than gradients, so the adaptive optimizers get a far larger epsilon than usual. It keeps a
-# rare feature, whose mean update is tiny, from moving as fast as a common one.
-_EPSILON = 1e-3
-
-OPTIMIZERS: dict[str, Callable[[float], _stock.Optimizer]] = {
-    "sgd": _stock.build_sgdm,
-    "sgdm": lambda rate: _stock.build_sgdm(rate, momentum=0.9),
-    "adam": lambda rate: _stock.build_adam(rate, beta_2=0.99, epsilon=_EPSILON),
-    "adamw": lambda rate: _stock.build_adamw(rate, beta_2=0.99, epsilon=_EPSILON),
-    "adagrad": lambda rate: _stock.build_adagrad(rate, initial_preconditioner_value=0.0, epsilon=_EPSILON**2),
-    "yogi": lambda rate: _stock.build_yogi(rate, beta_2=0.99, epsilon=_EPSILON),
-    "rmsprop": lambda rate: _stock.build_rmsprop(rate, epsilon=_EPSILON),
+# Each takes a rate and an epsilon: the size of update below which an adaptive optimizer stops magnifying it.
+OPTIMIZERS: dict[str, Callable[[float, float], _stock.Optimizer]] = {
+    "sgd": lambda rate, _: _stock.build_sgdm(rate),
+    "sgdm": lambda rate, _: _stock.build_sgdm(rate, momentum=0.9),
+    "adam": lambda rate, epsilon: _stock.build_adam(rate, beta_2=0.99, epsilon=epsilon),
+    "adamw": lambda rate, epsilon: _stock.build_adamw(rate, beta_2=0.99, epsilon=epsilon, weight_decay=1e-3),
+    "adagrad": lambda rate, epsilon: _stock.build_adagrad(rate, initial_preconditioner_value=0.0, epsilon=epsilon**2),
+    "yogi": lambda rate, epsilon: _stock.build_yogi(
+        rate, beta_2=0.99, epsilon=epsilon, initial_preconditioner_value=epsilon**2
+    ),
+    "rmsprop": lambda rate, epsilon: _stock.build_rmsprop(rate, epsilon=epsilon),
     # Its steps are relative to the weights' size, down to epsilon_2, and a linear model starts at zero.
-    "adafactor": lambda rate: _stock.build_adafactor(rate, epsilon_1=_EPSILON**2, epsilon_2=1.0),
+    "adafactor": lambda rate, epsilon: _stock.build_adafactor(rate, epsilon_1=epsilon**2, epsilon_2=1.0),
 }
 
 
