@@ -1,5 +1,8 @@
 import shutil
 import stat
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +19,8 @@ def test_keys_are_private_and_each_holder_has_its_own(certificates):
 
 
 def test_running_again_adds_a_site_and_changes_nothing_else(tmp_path):
-    make_certificates(tmp_path, ["a"])
+    command = [sys.executable, "-m", "program.certificates", f"--output_dir={tmp_path}", "--sites=a"]
+    subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.pem")}
     assert make_certificates(tmp_path, ["a", "b"]) == [tmp_path / "sites" / "b"]
     assert {path: path.read_bytes() for path in before} == before
