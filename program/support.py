@@ -3,7 +3,6 @@
 It needs only the standard library, so that it can speak where nothing else would import.
 """
 
-import importlib.metadata
 import platform
 import sys
 
@@ -15,8 +14,10 @@ TFF = "0.87.0"
 def check() -> None:
     """Exits with one message where the program cannot run."""
     try:
-        tff = importlib.metadata.version("tensorflow-federated")
-    except importlib.metadata.PackageNotFoundError:
+        from importlib import metadata  # An old Python has none.
+
+        tff = metadata.version("tensorflow-federated")
+    except ImportError:  # PackageNotFoundError is one.
         tff = ""
     cause = obstacle(sys.version_info[:2], f"{platform.system()} {platform.machine()}", tff)
     if cause:
