@@ -9,7 +9,6 @@ those of program.main. The cryptography behind --secure_sum is the platform's: n
 import asyncio
 import json
 import pathlib
-from typing import TYPE_CHECKING
 
 import attrs
 
@@ -18,9 +17,6 @@ from program.outputs import durable
 from program.runtimes.selection import open_runtime
 from program_logic import errors
 
-if TYPE_CHECKING:
-    from program_logic.computations.averaging import Averaging
-
 
 @attrs.frozen
 class Plan:
@@ -28,7 +24,6 @@ class Plan:
     output_dir: str | None = flags.text(None, "A new or empty folder for the plan.")
     secure_sum: bool = flags.switch(False, "Quantise what clients send, and add it with federated_secure_sum.")
     secure_sum_bound: float = flags.number(2.0**14, "Where a coordinate of a client's rows * update is clipped.")
-    update_dtype: str = flags.choice(["float32", "bfloat16"], "How clients send their updates to the plain sum.")
     total_rounds: int = flags.integer(200, "The rounds that the platform will run, for the server's schedule.")
     seed: int = flags.integer(0, "Fixes shuffles and initial weights.", 0, 2**63 - 1)
     reading: settings.Reading = attrs.field(factory=settings.Reading)
@@ -38,8 +33,6 @@ class Plan:
     def __attrs_post_init__(self) -> None:
         if not self.train_data or not self.output_dir:
             raise errors.UserError("give --train_data=SAMPLE and --output_dir=DIR.")
-        if self.secure_sum and self.update_dtype != "float32":
-            raise errors.UserError("--secure_sum sends whole numbers, so it cannot go with --update_dtype=bfloat16.")
 
 
 def write_plan(plan: Plan) -> None:
@@ -62,21 +55,14 @@ def _build(plan: Plan) -> dict[str, bytes]:
         source = runtime.source(runtime.list_clients(plan.train_data))
 
         from program import preparation
-        from program_logic.computations import forms
+        from program_logic.computations import forms, secure_averaging
 
         loader = preparation.build_loader(run.reading)
         prepared = asyncio.run(preparation.prepare_new(run, loader, preparation.FirstPass(run, source)))
-        process = prepared.process(run, _averaging(plan), use_xla=False)
+        averaging = secure_averaging.SecureAveraging(plan.secure_sum_bound) if plan.secure_sum else None
+        process = prepared.process(run, averaging, use_xla=False)
         files = forms.serialise_plan(process, process.initialize())
     return {**files, "recipe.json": json.dumps(prepared.recipe.to_json(), indent=2).encode()}
-
-
-def _averaging(plan: Plan) -> "Averaging | None":
-    from program_logic.computations import bfloat16_averaging, secure_averaging
-
-    if plan.secure_sum:
-        return secure_averaging.SecureAveraging(plan.secure_sum_bound)
-    return bfloat16_averaging.Bfloat16Averaging() if plan.update_dtype == "bfloat16" else None
 
 
 def main() -> None:
