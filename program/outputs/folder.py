@@ -110,7 +110,9 @@ class OutputFolder:
 @contextlib.contextmanager
 def open_folder(output_dir: durable.StrPath) -> Iterator[OutputFolder]:
     """Locks and checks the folder, and handles SIGTERM and Ctrl-C until the block ends."""
-    path = pathlib.Path(output_dir).absolute()
+    if "://" in os.fspath(output_dir):
+        raise errors.UserError(f"{output_dir} is a URL: --output_dir needs a folder on a mounted file system.")
+    path = pathlib.Path(os.path.expanduser(output_dir)).absolute()  # A shell leaves the ~ in --flag=~/name alone.
     if path.exists() and not path.is_dir():
         raise errors.UserError(f"{path} is a file: --output_dir needs a folder.")
     durable.make_folder(path)

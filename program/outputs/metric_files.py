@@ -86,6 +86,8 @@ class CsvFile(MetricFile):
 
     def _encode(self, round_number: int, row: Row) -> bytes:
         header = b""
+        if not row:
+            return b""
         if tuple(row) != self._columns and (new := tuple(name for name in row if name not in self._columns)):
             header = self._add_columns(new)
         cells = ",".join([str(row.get(name, "")) for name in self._columns])

@@ -24,7 +24,7 @@ WriteReport = Callable[[pathlib.Path, training.TrainingResult], None]
 
 
 class MetricsManager(tff.program.ReleaseManager[Mapping[str, Any], int]):
-    """Releases the numbers of a flat dict, by round, to CSV and TensorBoard files and to `show`.
+    """Releases the numbers of a dict, by round, to CSV and TensorBoard files and to `show`.
 
     As with TFF's CSV manager, releasing a round again replaces it and all later ones. Rows are buffered for a second:
     `train_model` calls `flush`, and another caller must do so at the end.
@@ -97,6 +97,8 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in metrics.items():
         if isinstance(value, _NUMBERS) and not isinstance(value, bool):
             row[name] = value
+        elif isinstance(value, Mapping):
+            row.update((f"{name}/{inner}", number) for inner, number in _numbers(value).items())
         elif np.ndim(value) == 0 and (scalar := np.asarray(value)).dtype.kind in "biuf":
             row[name] = int(scalar) if scalar.dtype == bool else scalar[()]
     return row

@@ -29,6 +29,17 @@ def test_a_new_folder_has_no_facts_and_private_checkpoints(tmp_path):
         assert stat.S_IMODE(folder.checkpoints.stat().st_mode) == 0o700
 
 
+def test_the_name_may_start_at_home_but_be_no_url_or_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with open_folder("~/run") as folder:
+        assert folder.path == tmp_path / "run"
+    (tmp_path / "file").touch()
+    for name, cause in (("store://run", "is a URL"), ("file", "is a file")):
+        with pytest.raises(errors.UserError, match=cause), open_folder(name):
+            pass
+
+
 def test_a_second_opening_is_refused_until_the_first_ends(tmp_path):
     with open_folder(tmp_path), pytest.raises(errors.UserError, match="in use by another run"), open_folder(tmp_path):
         pass

@@ -43,7 +43,7 @@ def train(tmp_path_factory):
     process = fed_avg.build_fed_avg(
         Model(ModelSpec("binary", 3, (0, 1))),
         client_update.ClientSettings(0.1, batch_size=2),
-        server_update.ServerSettings(server_update.OPTIMIZERS["adam"](0.1), cosine_rounds=7),
+        server_update.ServerSettings(tff.learning.optimizers.build_adam(0.1), cosine_rounds=7),
     )
     record = RunRecord({}, population(source.clients))
 
