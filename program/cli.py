@@ -1,5 +1,6 @@
 """What every command shares: flag parsing, quiet start-up, and one message for a user's mistake."""
 
+import gc
 import logging
 import os
 import sys
@@ -23,6 +24,8 @@ def run(command: Callable[[], None], flag_values: flags.FlagValues, usage: str) 
         print(usage.strip(), *(_describe(flag_values[name]) for name in flag_values), sep="\n\n")
         sys.exit(0)
     _quieten()
+    # Importing and tracing make a million objects that live to the end, and each collection would visit them all.
+    gc.set_threshold(200_000, 20, 100)
     try:
         _parse(flag_values)
         command()
@@ -31,6 +34,8 @@ def run(command: Callable[[], None], flag_values: flags.FlagValues, usage: str) 
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+    finally:
+        gc.freeze()
     sys.exit(0)
 
 
@@ -56,6 +61,8 @@ def _describe(flag: flags.Flag) -> str:
 
 def _quieten() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # oneDNN speeds up none of our ops, and its allocator holds on to memory.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     warnings.simplefilter("ignore")
     for name in ("tensorflow", "absl"):

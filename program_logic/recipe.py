@@ -108,5 +108,5 @@ def _client_rate(profile: profiles.Profile) -> float:
 def _server_rate(spec: model_lib.ModelSpec, optimizer: str) -> float:
     if optimizer in _PLAIN_OPTIMIZERS:
         return 1.0
-    rate = 0.8 if spec.architecture == "linear" else 0.05
+    rate = 0.8 if spec.architecture == "linear" else 0.08
     return rate * {"adagrad": 2, "rmsprop": 0.25, "adafactor": 0.25}.get(optimizer, 1)

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import threading
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -19,12 +18,11 @@ class _Entry(NamedTuple):
 
 
 class ClientCache:
-    """Safe across threads. When full it drops the oldest entry: cohorts are random, so recency predicts nothing."""
+    """For one thread at a time. When full it drops the oldest entry: cohorts are random, so recency predicts nothing."""
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._entries: collections.OrderedDict[tuple[Hashable, bytes], _Entry] = collections.OrderedDict()
-        self._lock = threading.Lock()
         self.bytes = 0
 
     def get_all(self, parser: Hashable, paths: list[bytes], parse: Callable[[bytes], Parsed]) -> list[Parsed]:
@@ -41,15 +39,14 @@ class ClientCache:
         return found
 
     def _keep(self, key: tuple[Hashable, bytes], entry: _Entry) -> None:
-        with self._lock:
-            if key in self._entries:
-                self.bytes -= self._entries.pop(key).size
-            if entry.size > self._budget:
-                return
-            while self.bytes + entry.size > self._budget:
-                self.bytes -= self._entries.popitem(last=False)[1].size
-            self._entries[key] = entry
-            self.bytes += entry.size
+        if key in self._entries:
+            self.bytes -= self._entries.pop(key).size
+        if entry.size > self._budget:
+            return
+        while self.bytes + entry.size > self._budget:
+            self.bytes -= self._entries.popitem(last=False)[1].size
+        self._entries[key] = entry
+        self.bytes += entry.size
 
 
 def _version(path: bytes) -> tuple[int, ...] | None:

@@ -1,12 +1,15 @@
 """The default runtime: every site is a thread of this process. It opens no port and starts no child."""
 
+import contextlib
+import functools
 import os
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow_federated as tff
 
-from program.runtimes import client_cache, context, graphs, values
+from program.runtimes import allocator, client_cache, context, graphs, memory, values
 from program.runtimes.values import Value
 from program_logic.computations import clients
 from program_logic.data import files, packing
@@ -15,6 +18,8 @@ DEFAULT_CACHE_BYTES = 4 * 2**30
 
 # Untouched pages cost nothing, so the buffers start out long enough for most cohorts: a new length is a compilation.
 _FIRST_BUFFER_LENGTH = 2**21
+_LONG_COPY_BYTES = 2**14
+_LARGE_FILE_BYTES = 2**23
 
 
 class EmbeddedContext(context.SiteContext):
@@ -27,8 +32,9 @@ class EmbeddedContext(context.SiteContext):
     def __init__(self, sites: int | None = None, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         self.sites = sites or len(os.sched_getaffinity(0))
         self.cache = client_cache.ClientCache(cache_bytes)
-        shared = context.LocalSite()
-        super().__init__([_EmbeddedSite(shared, self.cache) for _ in range(self.sites)])
+        allocator.reuse_large_buffers()
+        shared, turn = context.LocalSite(), threading.Lock()
+        super().__init__([_EmbeddedSite(shared, self.cache, turn) for _ in range(self.sites)])
 
 
 class _Later:
@@ -47,8 +53,8 @@ class _Job(NamedTuple):
 class _EmbeddedSite:
     """Puts off reading and packing until their result is used, and then takes what it can from the cache."""
 
-    def __init__(self, local: context.LocalSite, cache: client_cache.ClientCache) -> None:
-        self._local, self._cache = local, cache
+    def __init__(self, local: context.LocalSite, cache: client_cache.ClientCache, turn: threading.Lock) -> None:
+        self._local, self._cache, self._turn = local, cache, turn
         self._buffers: dict[int, np.ndarray] = {}
 
     def call(self, computation: tff.framework.CompiledComputation, argument: Value | None) -> Value:
@@ -82,16 +88,27 @@ class _EmbeddedSite:
         return value.copy() if shared else value
 
     def _packed(self, paths: np.ndarray, pack: graphs.Graph, reuse_buffers: bool) -> tuple[np.ndarray, ...]:
-        if not len(paths):
-            found = [pack((paths, paths))]
-        else:
-            found = self._cache.get_all(pack, paths.tolist(), lambda path: _parse(path, pack))
-        return tuple(
-            self._into_buffer(field, parts)
-            if reuse_buffers and field >= packing.FIRST_ROOMY_FIELD
-            else np.concatenate(parts)
-            for field, parts in enumerate(zip(*found, strict=True))
-        )
+        def join(field: int, parts: tuple[np.ndarray, ...]) -> np.ndarray:
+            roomy = reuse_buffers and field >= packing.FIRST_ROOMY_FIELD
+            return self._into_buffer(field, parts) if roomy else np.concatenate(parts)
+
+        # Looking at a file and copying an array each let go of the GIL for a moment. Two threads that do many of
+        # those at once spend their time handing it over, so sites take turns, but for parsing and long copies.
+        with self._turn:
+            found = self._cache.get_all(pack, paths.tolist(), functools.partial(self._parse, pack))
+            fields = list(zip(*found or [pack((paths, paths))], strict=True))
+            short = sum(part.nbytes for part in fields[-1]) < _LONG_COPY_BYTES * len(paths)
+            joined = [join(*pair) for pair in enumerate(fields if short else fields[:-2])]
+        return (*joined, *(join(field, fields[field]) for field in range(len(joined), len(fields))))
+
+    def _parse(self, pack: graphs.Graph, path: bytes) -> tuple[np.ndarray, ...]:
+        self._turn.release()
+        try:
+            contents, cause = files.read_in_process(os.fsdecode(path))
+            with memory.returning_freed_memory() if len(contents) > _LARGE_FILE_BYTES else contextlib.nullcontext():
+                return pack((np.array([contents], object), np.array([cause.encode()], object)))
+        finally:
+            self._turn.acquire()
 
     def _into_buffer(self, field: int, parts: tuple[np.ndarray, ...]) -> np.ndarray:
         needed, length = sum(map(len, parts)), _FIRST_BUFFER_LENGTH
@@ -101,11 +118,6 @@ class _EmbeddedSite:
             self._buffers[field] = values.aligned_empty((length, *parts[0].shape[1:]), parts[0].dtype)
         np.concatenate(parts, out=self._buffers[field][:needed])
         return self._buffers[field]
-
-
-def _parse(path: bytes, pack: graphs.Graph) -> tuple[np.ndarray, ...]:
-    contents, cause = files.read_in_process(os.fsdecode(path))
-    return pack((np.array([contents], object), np.array([cause.encode()], object)))
 
 
 def _holds_later(value: Any) -> bool:

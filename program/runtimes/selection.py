@@ -54,7 +54,7 @@ class Runtime:
             import tensorflow_federated as tff
 
             self._started = self._open()
-            self._stack.enter_context(tff.framework.get_context_stack().install(self._started.context))
+            tff.framework.set_default_context(self._started.context)
         return self._started
 
     def _open(self) -> "_Started":

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.data import decoding, files, packing
+from program_logic.data import decoding, files, packing, segments
 from program_logic.data import features as features_lib
 from program_logic.models import tasks
 
@@ -56,18 +56,13 @@ def _join_each(fn: Any, count: tf.Tensor) -> Any:
     """`fn(0)`, ..., `fn(count - 1)`, concatenated field by field."""
     traced = tf.function(fn, autograph=False).get_concrete_function(tf.TensorSpec([], tf.int32))
     parts = tf.nest.flatten(traced.structured_outputs)
-    shapes = [[None, *part.shape[1:]] for part in parts]
-
-    def step(index: tf.Tensor, lists: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        pairs = zip(lists, tf.nest.flatten(traced(index)), strict=True)
-        return index + 1, [tf.raw_ops.TensorListPushBack(input_handle=so_far, tensor=new) for so_far, new in pairs]
-
-    empty = [tf.raw_ops.EmptyTensorList(element_shape=-1, max_num_elements=-1, element_dtype=p.dtype) for p in parts]
-    _, lists = tf.while_loop(lambda index, _: index < count, step, (0, empty), parallel_iterations=1)
-    joined = [
-        tf.ensure_shape(tf.raw_ops.TensorListConcat(input_handle=h, element_dtype=p.dtype, element_shape=s)[0], s)
-        for h, p, s in zip(lists, parts, shapes, strict=True)
-    ]
+    _, lists = tf.while_loop(
+        lambda index, _: index < count,
+        lambda index, lists: (index + 1, list(map(segments.append, lists, tf.nest.flatten(traced(index))))),
+        (0, [segments.empty_list(part.dtype) for part in parts]),
+        parallel_iterations=1,
+    )
+    joined = [segments.concatenate(each, part.dtype, part.shape[1:]) for each, part in zip(lists, parts, strict=True)]
     return tf.nest.pack_sequence_as(traced.structured_outputs, joined)
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic.computations import clients, fed_avg
-from program_logic.data import packing, site_rows
+from program_logic.data import packing, segments, site_rows
 from program_logic.data import source as source_lib
 from program_logic.models import metrics
 from program_logic.models import model as model_lib
@@ -24,13 +24,13 @@ def score_site(model: model_lib.Model, weights: model_lib.Weights, data: packing
     """The metrics' sums over the `usable` clients."""
     rows = site_rows.site_rows(data, usable)
 
-    def add_block(x: tf.SparseTensor, blocks: tf.TensorArray) -> tf.TensorArray:
+    def add_block(x: tf.SparseTensor, blocks: tf.Tensor) -> tf.Tensor:
         row, position = tf.unstack(x.indices, axis=1)
         indices = tf.stack([row, tf.cast(tf.gather(rows.columns, position), tf.int64)], axis=1)
-        return blocks.write(blocks.size(), model.logits(weights, tf.SparseTensor(indices, x.values, x.dense_shape)))
+        return segments.append(blocks, model.logits(weights, tf.SparseTensor(indices, x.values, x.dense_shape)))
 
-    blocks = tf.TensorArray(tf.float32, 0, True, infer_shape=False, element_shape=[None, model.task.outputs])
-    logits = rows.fold_blocks(add_block, blocks).concat()
+    blocks = rows.fold_blocks(add_block, segments.empty_list(tf.float32))
+    logits = segments.concatenate(blocks, tf.float32, (model.task.outputs,))
     most = 1 if model.task.single_label else tf.maximum(tf.reduce_max(rows.label_count), 1)
     flat = tf.pad(rows.flat_labels(), [[0, 1]])
     labels = site_rows.padded_labels(flat, tf.cumsum(rows.label_count, exclusive=True), rows.label_count, most)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from program_logic.computations import client_update, traversal
-from program_logic.data import packing
+from program_logic.data import packing, segments
 from program_logic.models import model as model_lib
 
 # The elements of `SiteSums.tallies`. CLIP_VOTES is +1 for a client under the clip and -1 for one over it.
@@ -164,8 +164,8 @@ def _training_order(
     if not settings.shuffle and not model.task.grouped:
         return None
     sizes = clients.headers[:, packing.ROWS]
-    owner, count = packing.owners(sizes), tf.reduce_sum(sizes)
-    row, seed = packing.ranges(tf.zeros_like(sizes), sizes), tf.gather(seeds, owner)
+    owner, count = segments.owners(sizes), tf.reduce_sum(sizes)
+    row, seed = segments.ranges(tf.zeros_like(sizes), sizes), tf.gather(seeds, owner)
     query = clients.rows[:count, packing.QUERY] if model.task.grouped else None
 
     def key(part: tf.Tensor, epoch: tf.Tensor) -> tf.Tensor:

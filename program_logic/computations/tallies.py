@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from program_logic.computations import clients as clients_lib
-from program_logic.data import decoding, limits, packing, site_rows
+from program_logic.data import decoding, limits, packing, segments, site_rows
 
 MOST_FAULTS = 20  # Of each kind, that are named.
 
@@ -82,7 +82,7 @@ def tally_site(paths: tf.Tensor, clients: packing.Clients, kinds: tf.Tensor) -> 
     zeros = tf.zeros([size], tf.float64)
     columns = Columns(rows.columns, *rows.fold_blocks(add_block, (zeros, zeros, tf.zeros([size]))))
     in_use = tf.reshape(tf.where(columns.counts > 0), [-1])
-    column_owners = packing.owners(tf.gather(clients.headers, packing.COLUMNS, axis=1))
+    column_owners = segments.owners(tf.gather(clients.headers, packing.COLUMNS, axis=1))
     columns = Columns(*(tf.gather(part, in_use) for part in columns))
 
     faulty = tf.not_equal(clients.fault_causes, "")

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from program_logic.data import packing
+from program_logic.data import packing, segments
 
 T = TypeVar("T")
 Fold = Callable[[Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor], tf.Tensor], tf.Tensor]
@@ -94,7 +94,7 @@ class AtOnce:
     """For TensorFlow's executor: everything in one vectorised step."""
 
     def chunks(self, first: tf.Tensor, count: tf.Tensor, rows: tf.Tensor) -> Fold:
-        owners, chunks = packing.owners(count), packing.ranges(first, first + count)
+        owners, chunks = segments.owners(count), segments.ranges(first, first + count)
         return lambda body, carry: body(owners, chunks, carry)
 
     def span(self, count: tf.Tensor, body: Callable[[tf.Tensor, T], T], carry: T) -> T:

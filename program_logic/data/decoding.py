@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import attrs
 import tensorflow as tf
 
-from program_logic.data import grammar, limits, parsing, tidying
+from program_logic.data import grammar, limits, parsing, segments, tidying
 from program_logic.data.rows import Fault, Rows, assert_no_fault, describe_fault, first_fault, label_faults, no_fault
 
 __all__ = [
@@ -94,16 +94,16 @@ def decode_text(
 
     def body(cursor: _Cursor, _: Fault, lists: list[tf.Tensor]) -> tuple[_Cursor, Fault, list[tf.Tensor]]:
         cursor, result, fault = step(cursor)
-        pieces = zip(lists, tf.nest.flatten(result), strict=True)
-        return cursor, fault, [tf.raw_ops.TensorListPushBack(input_handle=so_far, tensor=new) for so_far, new in pieces]
+        return cursor, fault, list(map(segments.append, lists, tf.nest.flatten(result)))
 
     end, fault, lists = tf.while_loop(
         lambda cursor, fault, _: ~cursor.finished & tf.equal(fault.cause, ""),
         body,
-        (start, no_fault(), [_empty_list(part) for part in parts]),
+        (start, no_fault(), [segments.empty_list(part.dtype) for part in parts]),
         parallel_iterations=1,
     )
-    whole = tf.nest.pack_sequence_as(layout, [_concatenate(*pair) for pair in zip(lists, parts, strict=True)])
+    joined = [segments.concatenate(each, part.dtype, part.shape[1:]) for each, part in zip(lists, parts, strict=True)]
+    whole = tf.nest.pack_sequence_as(layout, joined)
 
     # A row with neither labels nor features is a blank line, which the header may have counted.
     miscounted = tf.reduce_any((declared_rows < end.rows) | (declared_rows >= end.line))
@@ -154,14 +154,3 @@ def _next_lines(contents: tf.Tensor, cursor: _Cursor, header_lines: tf.Tensor) -
         finished=finished,
     )
     return tf.gather(lines, kept), tf.gather(numbers, kept), cursor
-
-
-def _empty_list(like: tf.Tensor) -> tf.Tensor:
-    # A `tf.TensorArray` is the same list, at several times the cost of tracing.
-    return tf.raw_ops.EmptyTensorList(element_shape=-1, max_num_elements=-1, element_dtype=like.dtype)
-
-
-def _concatenate(pieces: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    whole = tf.raw_ops.TensorListConcat(input_handle=pieces, element_dtype=like.dtype).tensor
-    whole.set_shape(tf.TensorShape([None]).concatenate(like.shape[1:]))
-    return whole

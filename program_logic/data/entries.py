@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.data import tidying
+from program_logic.data import segments
 
 
 class Entries(NamedTuple):
@@ -17,7 +17,7 @@ class Entries(NamedTuple):
 
     def owners(self) -> tf.Tensor:
         """int64[n]: each entry's row."""
-        return tf.cast(tidying.row_ids(self.lengths), tf.int64)
+        return tf.cast(segments.owners(self.lengths), tf.int64)
 
     def count(self, mask: tf.Tensor) -> tf.Tensor:
         """int32[rows]: how many of each row's entries are in `mask`, bool[n]."""

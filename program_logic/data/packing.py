@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.data import decoding
+from program_logic.data import decoding, segments
 from program_logic.data import features as features_lib
 
 CHUNK = 8  # Non-zeros in a chunk. A row's last chunk is padded with zeros.
@@ -16,7 +16,7 @@ FIRST_CHUNK, CHUNK_COUNT, FIRST_LABEL, LABEL_COUNT, QUERY = range(5)
 # The columns of `Clients.fault_lines`: unreadable for any task, not one label a row, a row without a qid.
 UNREADABLE, NOT_ONE_LABEL, NO_QID = range(3)
 
-_BLOCK = 2**20  # Entries that are renumbered at a time, which bounds the size of the hash table.
+_BLOCK = 2**18  # Entries that are renumbered at a time, which bounds the size of the hash table.
 
 
 class Clients(NamedTuple):
@@ -91,8 +91,8 @@ def _pack_piece(rows: decoding.Rows) -> _Piece:
     chunk_counts = (lengths + (CHUNK - 1)) // CHUNK
     starts = tf.cumsum(lengths, exclusive=True)
     # Where each entry comes from. Padding repeats the row's last column, so that it adds none to the client.
-    sources = ranges(starts, starts + chunk_counts * CHUNK)
-    last = tf.expand_dims(tf.gather(starts + lengths - 1, owners(chunk_counts)), 1)
+    sources = segments.ranges(starts, starts + chunk_counts * CHUNK)
+    last = tf.expand_dims(tf.gather(starts + lengths - 1, segments.owners(chunk_counts)), 1)
     sources = tf.reshape(sources, [-1, CHUNK])
     real, sources = sources <= last, tf.minimum(sources, last)
 
@@ -119,28 +119,14 @@ def _renumber(entries: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         count = tf.minimum(tf.maximum(_BLOCK, tf.size(known)), tf.size(entries) - done)
         grown, positions = tf.unique(tf.concat([known, tf.slice(entries, [done], [count])], axis=0))
         new = tf.slice(positions, [tf.size(known)], [count])
-        return done + count, grown, tf.raw_ops.TensorListPushBack(input_handle=slots, tensor=new)
+        return done + count, grown, segments.append(slots, new)
 
     nothing = tf.slice(entries, [0], [0])
-    slots = tf.raw_ops.EmptyTensorList(element_shape=[-1], max_num_elements=-1, element_dtype=tf.int32)
+    slots = segments.empty_list(tf.int32)
     _, columns, slots = tf.while_loop(
         lambda done, *_: done < tf.size(entries),
         step,
         (0, nothing, slots),
         shape_invariants=(tf.TensorShape([]), tf.TensorShape([None]), slots.shape),
     )
-    joined = tf.raw_ops.TensorListConcat(input_handle=slots, element_dtype=tf.int32, element_shape=[None]).tensor
-    return columns, tf.reshape(joined, [-1])
-
-
-def owners(counts: tf.Tensor) -> tf.Tensor:
-    """[0] * counts[0] + [1] * counts[1] + ..., in far fewer ops than `tf.repeat`."""
-    marks = tf.raw_ops.DenseBincount(
-        input=tf.cumsum(counts), size=tf.reduce_sum(counts), weights=tf.zeros([0], tf.int32)
-    )
-    return tf.reshape(tf.cumsum(marks), [-1])
-
-
-def ranges(starts: tf.Tensor, stops: tf.Tensor) -> tf.Tensor:
-    """range(starts[0], stops[0]), range(starts[1], stops[1]), ..., end to end."""
-    return tf.raw_ops.RaggedRange(starts=starts, limits=stops, deltas=1).rt_dense_values
+    return columns, segments.concatenate(slots, tf.int32)

@@ -5,11 +5,11 @@ from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from program_logic.data import packing
+from program_logic.data import packing, segments
 
 T = TypeVar("T")
 
-_BLOCK_CHUNKS = 2**17  # Unpacking takes about 40 bytes an entry, so it is done this many chunks at a time.
+_BLOCK_CHUNKS = 2**15  # Unpacking takes about 40 bytes an entry, so it is done this many chunks at a time.
 
 
 class SiteRows(NamedTuple):
@@ -27,18 +27,19 @@ class SiteRows(NamedTuple):
 
     def flat_labels(self) -> tf.Tensor:
         """float64: every row's labels, end to end."""
-        return tf.gather(self.clients.labels, packing.ranges(self.first_label, self.first_label + self.label_count))
+        return tf.gather(self.clients.labels, segments.ranges(self.first_label, self.first_label + self.label_count))
 
     def fold_blocks(self, body: Callable[[tf.SparseTensor, T], T], carry: T) -> T:
         """Folds `body(x, carry)` over consecutive blocks of rows, at least one.
 
         The columns of `x` are positions in `self.columns`. It holds the zeros that pad each row.
         """
-        ends = tf.cumsum(self.chunk_count)
+        # A body may do work for every column, which a longer block then pays for.
+        ends, block = tf.cumsum(self.chunk_count), tf.maximum(_BLOCK_CHUNKS, tf.size(self.columns) // packing.CHUNK)
 
         def step(start: tf.Tensor, _: tf.Tensor, carry: T) -> tuple[tf.Tensor, tf.Tensor, T]:
-            budget = tf.reduce_sum(self.chunk_count[: start + 1]) + _BLOCK_CHUNKS
-            stop = tf.reduce_sum(tf.cast(ends <= budget, tf.int32))
+            budget = tf.reduce_sum(ends[start : start + 1], keepdims=True) + block
+            stop = tf.squeeze(tf.searchsorted(ends, budget, side="right"))
             return stop, stop < tf.size(ends), body(self._matrix(start, stop), carry)
 
         return tf.while_loop(lambda _, more, __: more, step, (0, True, carry), parallel_iterations=1)[2]
@@ -47,7 +48,7 @@ class SiteRows(NamedTuple):
         first, count, offsets = (
             tf.slice(part, [start], [stop - start]) for part in (self.first_chunk, self.chunk_count, self.first_column)
         )
-        chunks, rows = packing.ranges(first, first + count), tf.expand_dims(packing.owners(count), 1)
+        chunks, rows = segments.ranges(first, first + count), tf.expand_dims(segments.owners(count), 1)
         positions = tf.gather(self.clients.slots, chunks) + tf.gather(offsets, rows)
         indices = tf.reshape(tf.stack([tf.tile(rows, [1, packing.CHUNK]), positions], axis=2), [-1, 2])
         values = tf.reshape(tf.gather(self.clients.values, chunks), [-1])
@@ -60,8 +61,8 @@ def site_rows(clients: packing.Clients, usable: tf.Tensor) -> SiteRows:
     sizes = tf.unstack(clients.headers, axis=1)[: packing.DIGEST]
     starts = [tf.cumsum(size, exclusive=True) for size in sizes]
     counts = sizes[packing.ROWS] * tf.cast(usable, tf.int32)
-    client = packing.owners(counts)
-    positions = packing.ranges(starts[packing.ROWS], starts[packing.ROWS] + counts)
+    client = segments.owners(counts)
+    positions = segments.ranges(starts[packing.ROWS], starts[packing.ROWS] + counts)
     own = tf.unstack(tf.gather(clients.rows, positions), axis=1)
     return SiteRows(
         clients=clients,

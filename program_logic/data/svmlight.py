@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import decoding, files, tidying
+from program_logic.data import decoding, files, segments
 from program_logic.data.decoding import DecodeOptions, Fault, Rows
 
 _Examples = dict[str, Any]
@@ -96,7 +96,7 @@ def _checked(path: tf.Tensor | str, parts: _Parts, fault: Fault) -> _Parts:
 
 def _examples(parts: _Parts, num_features: int, multilabel: bool) -> _Examples:
     indices, values, row_lengths, labels, label_counts = parts
-    row_ids = tf.cast(tidying.row_ids(row_lengths), tf.int64)
+    row_ids = tf.cast(segments.owners(row_lengths), tf.int64)
     shape = [tf.size(row_lengths, tf.int64), num_features + 1]
     if multilabel:
         labels = tf.RaggedTensor.from_row_lengths(labels, tf.cast(label_counts, tf.int64), validate=False)

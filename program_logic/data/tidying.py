@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from program_logic.data import grammar
+from program_logic.data import grammar, segments
 from program_logic.data.rows import Fault, Rows, first_fault, no_fault
 
 _REPEATED = "an index is repeated in the row; say what that means with --repeated_indices=sum or last"
@@ -37,7 +37,7 @@ def _mend(
     rows: Rows, fault: Fault, ascending: tf.Tensor, max_index: int | None, repeated_indices: str
 ) -> tuple[Rows, Fault]:
     count = tf.size(rows.lines)
-    pair_rows, label_rows = row_ids(rows.row_lengths), row_ids(rows.label_counts)
+    pair_rows, label_rows = segments.owners(rows.row_lengths), segments.owners(rows.label_counts)
     indices, values = tf.cond(ascending, lambda: (rows.indices, rows.values), lambda: _sort(rows, pair_rows))
     repeats = _equals_next(indices) & _equals_next(pair_rows)  # All of a run but its last.
     if repeated_indices == "sum":
@@ -68,9 +68,9 @@ def _mend(
     return Rows(
         indices=tf.gather(indices, kept_pairs),
         values=tf.gather(values, kept_pairs),
-        row_lengths=_lengths(tf.gather(pair_rows, kept_pairs), count),
+        row_lengths=segments.occurrences(tf.gather(pair_rows, kept_pairs), count),
         labels=tf.gather(labels, kept_labels),
-        label_counts=_lengths(distinct_rows, count),
+        label_counts=segments.occurrences(distinct_rows, count),
         qids=tf.gather(rows.qids, kept_rows),
         comments=tf.gather(rows.comments, kept_rows),
         lines=tf.gather(rows.lines, kept_rows),
@@ -98,13 +98,3 @@ def _sort(rows: Rows, pair_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def _equals_next(keys: tf.Tensor) -> tf.Tensor:
     return tf.equal(keys, tf.concat([keys, tf.bitwise.invert(keys[-1:])], 0)[1:])
-
-
-def row_ids(lengths: tf.Tensor) -> tf.Tensor:
-    """[2, 0, 1] gives [0, 0, 2]. `tf.repeat` does the same but is slow to trace."""
-    return tf.cumsum(_lengths(tf.cumsum(lengths), tf.reduce_sum(lengths)))
-
-
-def _lengths(row_ids: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """How often each id below `count` occurs."""
-    return tf.raw_ops.DenseBincount(input=row_ids, size=count, weights=tf.zeros([0], tf.int32))

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from program_logic.data import packing
+from program_logic.data import segments
 
 CUTOFF = 10
 _LIST_SIZE = 16
@@ -58,4 +58,4 @@ def _ranked(scores: tf.Tensor, query: tf.Tensor, count: tf.Tensor) -> tuple[tf.T
     order = tf.math.top_k(scores, tf.size(scores)).indices
     order = tf.gather(order, tf.math.top_k(-tf.gather(query, order), tf.size(scores)).indices)
     sizes = tf.math.unsorted_segment_sum(tf.ones_like(query), query, count)
-    return order, tf.gather(query, order), packing.ranges(tf.zeros_like(sizes), sizes)
+    return order, tf.gather(query, order), segments.ranges(tf.zeros_like(sizes), sizes)

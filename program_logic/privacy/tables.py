@@ -12,7 +12,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic.computations import clients, statistics
-from program_logic.data import packing, site_rows
+from program_logic.data import packing, segments, site_rows
 from program_logic.data import source as source_lib
 from program_logic.training_rounds import materialize
 
@@ -64,7 +64,7 @@ def readable_rows(data: packing.Clients) -> site_rows.SiteRows:
 def label_entries(rows: site_rows.SiteRows) -> Entries:
     """How many of each client's rows have each label. A key is the label's float64, bit for bit."""
     labels, numbers = tf.unique(rows.flat_labels() + 0, tf.int64)  # Adding 0 turns -0 into 0.
-    owners = tf.cast(tf.gather(rows.client, packing.owners(rows.label_count)), tf.int64)
+    owners = tf.cast(tf.gather(rows.client, segments.owners(rows.label_count)), tf.int64)
     pairs, _, counts = tf.unique_with_counts(owners * 2**32 + numbers)
     keys = tf.bitcast(tf.gather(labels, pairs % 2**32), tf.int64)
     return Entries(tf.cast(pairs // 2**32, tf.int32), keys, tf.cast(counts, tf.float64))
@@ -79,7 +79,7 @@ def column_entries(rows: site_rows.SiteRows, term: Callable[[tf.Tensor], tf.Tens
         terms = term(tf.cast(x.values, tf.float64))
         return tf.reshape(combine(so_far, reduce(terms, tf.gather(x.indices, 1, axis=1), size)), [-1])
 
-    owners = packing.owners(tf.gather(rows.clients.headers, packing.COLUMNS, axis=1))
+    owners = segments.owners(tf.gather(rows.clients.headers, packing.COLUMNS, axis=1))
     return Entries(owners, tf.cast(rows.columns, tf.int64), rows.fold_blocks(add_block, tf.zeros([size], tf.float64)))
 
 
@@ -127,10 +127,10 @@ async def fingerprint(source: source_lib.SvmlightDataSource, loader: clients.Cli
         headers, rows = tf.unstack(data.headers, axis=1), readable_rows(data)
         faults = tf.unstack(tf.not_equal(data.fault_causes, ""), axis=1)
         own, counts = hashes(*headers, *faults), headers[packing.COLUMNS]
-        places = packing.ranges(tf.zeros_like(counts), counts)
-        columns = hashes(tf.gather(own, packing.owners(counts)), places, rows.columns)
+        places = segments.ranges(tf.zeros_like(counts), counts)
+        columns = hashes(tf.gather(own, segments.owners(counts)), places, rows.columns)
         layout = tf.unstack(data.rows[: tf.reduce_sum(headers[packing.ROWS])], axis=1)
-        terms = tf.concat([own, columns, hashes(tf.gather(own, packing.owners(headers[packing.ROWS])), *layout)], 0)
+        terms = tf.concat([own, columns, hashes(tf.gather(own, segments.owners(headers[packing.ROWS])), *layout)], 0)
         return (_merge(tf.zeros_like(terms), terms),)
 
     (found,) = await collect_tables(source, build_tables(loader, at_site))

@@ -1,0 +1,35 @@
+"""Flat arrays made of runs. TensorFlow's ragged tensors and `TensorArray` do the same at many times the tracing."""
+
+import tensorflow as tf
+
+
+def owners(counts: tf.Tensor) -> tf.Tensor:
+    """[2, 0, 1] gives [0, 0, 2]."""
+    return tf.reshape(tf.cumsum(occurrences(tf.cumsum(counts), tf.reduce_sum(counts))), [-1])
+
+
+def occurrences(ids: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
+    """How often each id below `count` occurs, as int32."""
+    return tf.raw_ops.DenseBincount(input=ids, size=count, weights=tf.zeros([0], tf.int32))
+
+
+def ranges(starts: tf.Tensor, stops: tf.Tensor) -> tf.Tensor:
+    """range(starts[0], stops[0]), range(starts[1], stops[1]), ..., end to end."""
+    return tf.raw_ops.RaggedRange(starts=starts, limits=stops, deltas=1).rt_dense_values
+
+
+def empty_list(dtype: tf.DType) -> tf.Tensor:
+    """A list of tensors for a loop to `append` to."""
+    return tf.raw_ops.EmptyTensorList(element_shape=-1, max_num_elements=-1, element_dtype=dtype)
+
+
+def append(pieces: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.TensorListPushBack(input_handle=pieces, tensor=piece)
+
+
+def concatenate(pieces: tf.Tensor, dtype: tf.DType, row_shape: tf.TensorShape | tuple[int, ...] = ()) -> tf.Tensor:
+    """The list's tensors, if any, joined on axis 0."""
+    shape = [None, *row_shape]
+    return tf.ensure_shape(
+        tf.raw_ops.TensorListConcat(input_handle=pieces, element_dtype=dtype, element_shape=shape)[0], shape
+    )
