@@ -169,13 +169,4 @@ def _fingerprints(texts: Any) -> tf.Tensor:
 def _lengths(headers: tf.Tensor) -> packing.Clients:
     """For each field, int32[n]: how much of it belongs to each client."""
     counts, one = tf.unstack(headers, axis=1), tf.ones_like(headers[:, 0])
-    return packing.Clients(
-        headers=one,
-        fault_lines=one,
-        fault_causes=one,
-        rows=counts[packing.ROWS],
-        labels=counts[packing.LABELS],
-        columns=counts[packing.COLUMNS],
-        slots=counts[packing.CHUNKS],
-        values=counts[packing.CHUNKS],
-    )
+    return packing.Clients(*[one] * packing.FIRST_LONG_FIELD, *(counts[column] for column in packing.COUNTED_BY))

@@ -1,52 +1,137 @@
-"""Parsed clients, kept within a byte budget and dropped when their file changes."""
+"""Parsed clients, kept within a byte budget and read again when their file changes.
 
-import collections
+They lie end to end in a few long arrays, which a round reads in place: choosing a cohort copies only its headers.
+"""
+
 import os
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-Parsed = tuple[np.ndarray, ...]
-_ENTRY_OVERHEAD = 2048  # What the arrays' Python and TensorFlow objects take, which counts for tiny clients.
+from program.runtimes import values
+from program_logic.data import packing
+
+# Untouched pages cost nothing, so the long arrays start out long enough for most: a new length is a compilation.
+_FIRST_LENGTH, _FIRST_CLIENTS = 2**21, 2**8
+_ENTRY_OVERHEAD = 512  # What a client's key and version take, which counts for tiny clients.
+_MOST_BYTES = 2**33  # Positions are int32, and the shortest item takes 4 bytes.
 
 
-class _Entry(NamedTuple):
-    version: tuple[int, ...] | None
-    parsed: Parsed
-    size: int
+class Shelf:
+    """Packed clients, numbered as they are added. What was handed out stays as it is until `clear`."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self._used = [0] * len(packing.Clients._fields)
+
+    def add(self, client: packing.Clients) -> int:
+        """Copies one client in, and returns its number."""
+        used = packing.Clients(*self._used)
+        # Until a cohort is taken, `shifts` holds where the client starts.
+        client = client._replace(shifts=np.array([[used.rows, used.slots, used.columns, used.labels]], np.int32))
+        self._prepare(client)
+        for field, part in enumerate(client):
+            start, stop = used[field], used[field] + len(part)
+            if stop > len(self._arrays[field]):
+                self._grow(field, stop)
+            self._arrays[field][start:stop] = part
+            self._used[field] = stop
+        return used.headers
+
+    def take(self, numbers: Sequence[int]) -> packing.Clients:
+        """These clients. The long arrays are the shelf's own."""
+        chosen, first = np.array(numbers, np.intp), packing.FIRST_LONG_FIELD
+        cohort = packing.Clients(*[array.take(chosen, axis=0) for array in self._arrays[:first]], *self._arrays[first:])
+        sizes = cohort.headers[:, : packing.DIGEST]
+        np.subtract(cohort.shifts, sizes.cumsum(axis=0, dtype=np.int32) - sizes, out=cohort.shifts)
+        return cohort
+
+    def nobody(self, layout: packing.Clients) -> packing.Clients:
+        """No clients, in arrays of the usual lengths. `layout` gives their types."""
+        self._prepare(layout)
+        return self.take([])
+
+    def holds(self, array: np.ndarray) -> bool:
+        return any(np.may_share_memory(array, own) for own in self._arrays[packing.FIRST_LONG_FIELD :])
+
+    def client(self, number: int) -> packing.Clients:
+        """One client, with nothing of the others."""
+        alone = self.take([number])
+        starts, sizes = alone.shifts[0], alone.headers[0]
+        parts = zip(alone[packing.FIRST_LONG_FIELD :], packing.COUNTED_BY, strict=True)
+        own = (array[starts[count] : starts[count] + sizes[count]] for array, count in parts)
+        return packing.Clients(*alone[: packing.FIRST_LONG_FIELD], *own)
+
+    def _prepare(self, layout: packing.Clients) -> None:
+        if not self._arrays:
+            self._arrays = [part[:0] for part in layout]
+            for field in range(len(layout)):
+                self._grow(field, 1)
+
+    def _grow(self, field: int, needed: int) -> None:
+        old, is_long = self._arrays[field], field >= packing.FIRST_LONG_FIELD
+        length = _FIRST_LENGTH if is_long else _FIRST_CLIENTS
+        while length < needed:
+            length *= 4
+        self._arrays[field] = (values.aligned_empty if is_long else np.empty)((length, *old.shape[1:]), old.dtype)
+        self._arrays[field][: self._used[field]] = old[: self._used[field]]
 
 
 class ClientCache:
-    """For one thread at a time. When full it drops the oldest entry: cohorts are random, so recency predicts nothing."""
+    """Shared by the sites. When full it keeps what it has: cohorts are random, so one client is as good as another."""
 
     def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self._entries: collections.OrderedDict[tuple[Hashable, bytes], _Entry] = collections.OrderedDict()
-        self.bytes = 0
+        self._budget = min(budget, _MOST_BYTES)
+        # Looking at a file lets go of the GIL for a moment. Two threads that do so at once spend their time handing
+        # it over, so sites take turns at everything but parsing.
+        self._lock = threading.Lock()
+        self._forget_all()
 
-    def get_all(self, parser: Hashable, paths: list[bytes], parse: Callable[[bytes], Parsed]) -> list[Parsed]:
-        """`parse(path)` for each path. `parser` identifies `parse`."""
-        found = []
-        for path in paths:
-            # The version is taken first: if the file changes while it is read, the next call reads it again.
-            version, entry = _version(path), self._entries.get((parser, path))
-            if entry is None or entry.version != version or version is None:
-                parsed = parse(path)
-                entry = _Entry(version, parsed, sum(array.nbytes for array in parsed) + _ENTRY_OVERHEAD)
-                self._keep((parser, path), entry)
-            found.append(entry.parsed)
-        return found
+    def _forget_all(self) -> None:
+        self._shelf = Shelf()
+        self._entries: dict[tuple[Hashable, bytes], tuple[object, int, int]] = {}  # Version, number and bytes.
+        self.bytes = self._stale_bytes = 0
 
-    def _keep(self, key: tuple[Hashable, bytes], entry: _Entry) -> None:
-        if key in self._entries:
-            self.bytes -= self._entries.pop(key).size
-        if entry.size > self._budget:
-            return
-        while self.bytes + entry.size > self._budget:
-            self.bytes -= self._entries.popitem(last=False)[1].size
-        self._entries[key] = entry
-        self.bytes += entry.size
+    def cohort(
+        self, parser: Hashable, paths: list[bytes], parse: Callable[[bytes], packing.Clients], spare: Shelf
+    ) -> packing.Clients:
+        """The clients at `paths`, on the `spare` shelf if some do not fit in here. `parser` identifies `parse`."""
+        with self._lock:
+            if self._stale_bytes > self._budget // 4:
+                self._forget_all()
+            shelf, entries = self._shelf, self._entries
+            # Versions are taken first: if a file changes while it is read, the next call reads it again.
+            versions = list(map(_version, paths))
+            found = [entries.get((parser, path)) for path in paths]
+            numbers = [e[1] if e and e[0] == version else None for e, version in zip(found, versions, strict=True)]
+            if None not in numbers:
+                return shelf.take(numbers)  # type: ignore[arg-type]
+        spare.clear()
+        places = []
+        for path, version, number in zip(paths, versions, numbers, strict=True):
+            if number is None:
+                client = parse(path)
+                number = self._keep(shelf, (parser, path), version, client)
+            places.append((spare, spare.add(client)) if number is None else (shelf, number))
+        with self._lock:
+            if all(place is shelf for place, _ in places):
+                return shelf.take([number for _, number in places])
+            return spare.take([n if place is spare else spare.add(shelf.client(n)) for place, n in places])
+
+    def _keep(self, shelf: Shelf, key: tuple[Hashable, bytes], version: object, client: packing.Clients) -> int | None:
+        size = sum(part.nbytes for part in client) + _ENTRY_OVERHEAD
+        with self._lock:
+            if key in self._entries:
+                self._stale_bytes += self._entries.pop(key)[2]
+            if shelf is not self._shelf or version is None or self.bytes + size > self._budget:
+                return None
+            self.bytes += size
+            self._entries[key] = version, shelf.add(client), size
+            return self._entries[key][1]
 
 
 def _version(path: bytes) -> tuple[int, ...] | None:

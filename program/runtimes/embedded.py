@@ -3,22 +3,17 @@
 import contextlib
 import functools
 import os
-import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow_federated as tff
 
-from program.runtimes import allocator, client_cache, context, graphs, memory, values
+from program.runtimes import allocator, client_cache, context, graphs, memory
 from program.runtimes.values import Value
 from program_logic.computations import clients
 from program_logic.data import files, packing
 
 DEFAULT_CACHE_BYTES = 4 * 2**30
-
-# Untouched pages cost nothing, so the buffers start out long enough for most cohorts: a new length is a compilation.
-_FIRST_BUFFER_LENGTH = 2**21
-_LONG_COPY_BYTES = 2**14
 _LARGE_FILE_BYTES = 2**23
 
 
@@ -33,8 +28,8 @@ class EmbeddedContext(context.SiteContext):
         self.sites = sites or len(os.sched_getaffinity(0))
         self.cache = client_cache.ClientCache(cache_bytes)
         allocator.reuse_large_buffers()
-        shared, turn = context.LocalSite(), threading.Lock()
-        super().__init__([_EmbeddedSite(shared, self.cache, turn) for _ in range(self.sites)])
+        shared = context.LocalSite()
+        super().__init__([_EmbeddedSite(shared, self.cache) for _ in range(self.sites)])
 
 
 class _Later:
@@ -53,9 +48,8 @@ class _Job(NamedTuple):
 class _EmbeddedSite:
     """Puts off reading and packing until their result is used, and then takes what it can from the cache."""
 
-    def __init__(self, local: context.LocalSite, cache: client_cache.ClientCache, turn: threading.Lock) -> None:
-        self._local, self._cache, self._turn = local, cache, turn
-        self._buffers: dict[int, np.ndarray] = {}
+    def __init__(self, local: context.LocalSite, cache: client_cache.ClientCache) -> None:
+        self._local, self._cache, self._spare = local, cache, client_cache.Shelf()
 
     def call(self, computation: tff.framework.CompiledComputation, argument: Value | None) -> Value:
         graph = self._local.graph(computation)
@@ -65,60 +59,37 @@ class _EmbeddedSite:
         if clients.PACK_NODE in graph.node_names and argument and isinstance(argument[0], _Later):
             job = argument[0].job._replace(pack=graph)
             return tuple([_Later(job, field) for field in range(len(packing.Clients._fields))])
-        return self._detach(graph(self._resolve(argument, {})))
+        return self._detach(graph(self._resolve(argument, {}, self._spare)))
 
     def fetch(self, value: Value) -> Value:
-        return self._detach(self._resolve(value, {})) if _holds_later(value) else value
+        return self._resolve(value, {}, None)
 
-    def _resolve(self, value: Value, done: dict[int, Value]) -> Value:
+    def _resolve(self, value: Value, done: dict[int, Value], spare: client_cache.Shelf | None) -> Value:
+        """`value` with its jobs done. The first may use `spare`, which lasts until the site's next call."""
         if isinstance(value, tuple):
-            return tuple([self._resolve(part, done) for part in value])
+            return tuple([self._resolve(part, done, spare) for part in value])
         if not isinstance(value, _Later):
             return value
-        if id(value.job) not in done:
-            job = value.job
-            done[id(job)] = self._packed(job.paths, job.pack, not done) if job.pack else job.read(job.paths)
-        return done[id(value.job)][value.field]
+        job = value.job
+        if id(job) not in done:
+            done[id(job)] = self._do(job, spare if spare and not done else client_cache.Shelf())
+        return done[id(job)][value.field]
+
+    def _do(self, job: _Job, spare: client_cache.Shelf) -> Value:
+        if job.pack is None:
+            return job.read(job.paths)
+        if not len(job.paths):
+            return spare.nobody(packing.Clients(*job.pack((job.paths, job.paths))))
+        return self._cache.cohort(job.pack, job.paths.tolist(), functools.partial(_parse, job.pack), spare)
 
     def _detach(self, value: Value) -> Value:
-        """Copies whatever is a view of a buffer, since the next call overwrites those."""
+        """Copies whatever is a view of the spare shelf."""
         if isinstance(value, tuple):
             return tuple([self._detach(part) for part in value])
-        shared = isinstance(value, np.ndarray) and any(np.may_share_memory(value, b) for b in self._buffers.values())
-        return value.copy() if shared else value
-
-    def _packed(self, paths: np.ndarray, pack: graphs.Graph, reuse_buffers: bool) -> tuple[np.ndarray, ...]:
-        def join(field: int, parts: tuple[np.ndarray, ...]) -> np.ndarray:
-            roomy = reuse_buffers and field >= packing.FIRST_ROOMY_FIELD
-            return self._into_buffer(field, parts) if roomy else np.concatenate(parts)
-
-        # Looking at a file and copying an array each let go of the GIL for a moment. Two threads that do many of
-        # those at once spend their time handing it over, so sites take turns, but for parsing and long copies.
-        with self._turn:
-            found = self._cache.get_all(pack, paths.tolist(), functools.partial(self._parse, pack))
-            fields = list(zip(*found or [pack((paths, paths))], strict=True))
-            short = sum(part.nbytes for part in fields[-1]) < _LONG_COPY_BYTES * len(paths)
-            joined = [join(*pair) for pair in enumerate(fields if short else fields[:-2])]
-        return (*joined, *(join(field, fields[field]) for field in range(len(joined), len(fields))))
-
-    def _parse(self, pack: graphs.Graph, path: bytes) -> tuple[np.ndarray, ...]:
-        self._turn.release()
-        try:
-            contents, cause = files.read_in_process(os.fsdecode(path))
-            with memory.returning_freed_memory() if len(contents) > _LARGE_FILE_BYTES else contextlib.nullcontext():
-                return pack((np.array([contents], object), np.array([cause.encode()], object)))
-        finally:
-            self._turn.acquire()
-
-    def _into_buffer(self, field: int, parts: tuple[np.ndarray, ...]) -> np.ndarray:
-        needed, length = sum(map(len, parts)), _FIRST_BUFFER_LENGTH
-        if field not in self._buffers or len(self._buffers[field]) < needed:
-            while length < needed:
-                length *= 4
-            self._buffers[field] = values.aligned_empty((length, *parts[0].shape[1:]), parts[0].dtype)
-        np.concatenate(parts, out=self._buffers[field][:needed])
-        return self._buffers[field]
+        return value.copy() if isinstance(value, np.ndarray) and self._spare.holds(value) else value
 
 
-def _holds_later(value: Any) -> bool:
-    return any(map(_holds_later, value)) if isinstance(value, tuple) else isinstance(value, _Later)
+def _parse(pack: graphs.Graph, path: bytes) -> packing.Clients:
+    contents, cause = files.read_in_process(os.fsdecode(path))
+    with memory.returning_freed_memory() if len(contents) > _LARGE_FILE_BYTES else contextlib.nullcontext():
+        return packing.Clients(*pack((np.array([contents], object), np.array([cause.encode()], object))))

@@ -55,6 +55,7 @@ class Client(NamedTuple):
     first_chunk: tf.Tensor
     first_column: tf.Tensor
     first_label: tf.Tensor
+    first_in_order: tf.Tensor
     seed: tf.Tensor
 
 
@@ -79,7 +80,7 @@ class ClientUpdate:
     walk: traversal.Traversal
     weights: model_lib.Weights
     data: packing.Clients
-    order: tf.Tensor | None  # [epochs, rows]: the site's rows in training order, or None for file order.
+    order: tf.Tensor | None  # [epochs, rows]: the clients' row numbers in training order, or None for file order.
     most_labels: tf.Tensor | int
 
     def train(self, client: Client, trained: tf.Tensor, start: tf.Tensor, scale: tf.Tensor) -> Progress:
@@ -101,10 +102,10 @@ class ClientUpdate:
         size, epoch = self.settings.batch_size, step // batches
         done = (step - epoch * batches) * size
         places = done + tf.range(size)
-        live, at = places < client.rows, client.first_row + tf.minimum(places, client.rows - 1)
+        live, at = places < client.rows, tf.minimum(places, client.rows - 1)
         if self.order is not None:
-            at = tf.gather(tf.reshape(self.order, [-1]), epoch * tf.shape(self.order)[1] + at)
-        row = tf.unstack(tf.gather(self.data.rows, at), axis=1)
+            at = tf.gather(tf.reshape(self.order, [-1]), epoch * tf.shape(self.order)[1] + client.first_in_order + at)
+        row = tf.unstack(tf.gather(self.data.rows, client.first_row + at), axis=1)
         chunks, label_count = (tf.where(live, row[part], 0) for part in (packing.CHUNK_COUNT, packing.LABEL_COUNT))
         fold = self.walk.chunks(
             row[packing.FIRST_CHUNK] + client.first_chunk, chunks, tf.minimum(client.rows - done, size)

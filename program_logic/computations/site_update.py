@@ -44,15 +44,17 @@ def train_site(
             the norm of its update; an update that is not finite is left out.
     """
     sizes = tf.unstack(clients.headers, axis=1)
-    starts = [tf.cumsum(size, exclusive=True) for size in sizes[: packing.DIGEST]]
     count, kept = tf.size(usable), tf.cast(usable, tf.int32)
     seeds = _hash(sizes[packing.DIGEST], *(tf.fill([count], part) for part in tf.unstack(seed)))
-    plan = client_update.Client(sizes[packing.ROWS] * kept, sizes[packing.COLUMNS] * kept, *starts, seeds)
+    order_starts = tf.cumsum(sizes[packing.ROWS], exclusive=True)
+    plan = client_update.Client(
+        sizes[packing.ROWS] * kept, sizes[packing.COLUMNS] * kept, *clients.starts(), order_starts, seeds
+    )
     order = _training_order(model, settings, walk, clients, seeds)
 
     most_labels: tf.Tensor | int = 1
     if not model.task.single_label:
-        label_counts = clients.rows[: tf.reduce_sum(sizes[packing.ROWS]), packing.LABEL_COUNT]
+        label_counts = clients.without_gaps(clients.rows, packing.ROWS)[:, packing.LABEL_COUNT]
         most_labels = walk.room(tf.maximum(tf.reduce_max(label_counts), 1), 16)
         labelled = tf.size(clients.labels) > 0
         clients = clients._replace(labels=tf.cond(labelled, lambda: clients.labels, lambda: tf.zeros([1], tf.float64)))
@@ -69,12 +71,12 @@ def train_site(
         count: tf.Tensor,
         clip: tf.Tensor | None,
     ) -> SiteSums:
-        data = packing.Clients(None, None, None, *arrays)
+        data = packing.Clients(*[None] * packing.FIRST_LONG_FIELD, *arrays)
         update = client_update.ClientUpdate(model, settings, walk, weights, data, order, most_labels)
         return _train_all(update, capacity, plan, count, clip)
 
     padded = tf.pad(tf.stack(plan, axis=1), [[0, walk.room(count, 1024) - count], [0, 0]])
-    arrays = tuple(clients[packing.FIRST_ROOMY_FIELD :])
+    arrays = tuple(clients[packing.FIRST_LONG_FIELD :])
     sums = walk.compile(train_all)(weights, arrays, order, most_labels, capacity, padded, count, clip)
     counts = tf.stack([tf.reduce_sum(plan.rows), tf.reduce_sum(kept), tf.reduce_sum(1 - kept)])
     update = tuple(tf.ensure_shape(u, w.shape) for u, w in zip(sums.update, weights.trainable, strict=True))
@@ -160,13 +162,13 @@ def _training_order(
     clients: packing.Clients,
     seeds: tf.Tensor,
 ) -> tf.Tensor | None:
-    """[epochs, rows or more]: the site's rows, client by client, with each query's rows together for ranking."""
+    """[epochs, rows or more]: each client's row numbers in turn, with a query's rows together for ranking."""
     if not settings.shuffle and not model.task.grouped:
         return None
     sizes = clients.headers[:, packing.ROWS]
     owner, count = segments.owners(sizes), tf.reduce_sum(sizes)
     row, seed = segments.ranges(tf.zeros_like(sizes), sizes), tf.gather(seeds, owner)
-    query = clients.rows[:count, packing.QUERY] if model.task.grouped else None
+    query = clients.without_gaps(clients.rows, packing.ROWS)[:, packing.QUERY] if model.task.grouped else None
 
     def key(part: tf.Tensor, epoch: tf.Tensor) -> tf.Tensor:
         """A number below 2**22 to sort by."""
@@ -174,7 +176,7 @@ def _training_order(
 
     def one_epoch(epoch: tf.Tensor) -> tf.Tensor:
         keys = tf.cast(owner, tf.int64) * 2**44 + (0 if query is None else key(-1 - query, epoch) * 2**22)
-        return tf.math.top_k(-keys - (key(row, epoch) if settings.shuffle else 0), count).indices
+        return tf.gather(row, tf.math.top_k(-keys - (key(row, epoch) if settings.shuffle else 0), count).indices)
 
     epochs = tf.range(settings.epochs)
     order = tf.expand_dims(one_epoch(0), 0) if settings.epochs == 1 else tf.map_fn(one_epoch, epochs)

@@ -22,11 +22,12 @@ _BLOCK = 2**18  # Entries that are renumbered at a time, which bounds the size o
 class Clients(NamedTuple):
     """Clients end to end: joining two of these is a concatenation of each field.
 
-    The fields from `rows` on may be longer than `headers` says. The excess means nothing; it lets a runtime keep
-    their shapes steady. An unreadable client has no rows.
+    A runtime may leave gaps in the long arrays, those from `rows` on, so as to read its cache in place. `starts`
+    says where each client is. An unreadable client has no rows.
     """
 
     headers: tf.Tensor  # int32[clients, 5]; DIGEST is a hash of the parsed data, to seed the client's shuffles
+    shifts: tf.Tensor  # int32[clients, 4]: how far a client is from where it would start without gaps
     fault_lines: tf.Tensor  # int64[clients, 3]
     fault_causes: tf.Tensor  # string[clients, 3], "" for none
     rows: tf.Tensor  # int32[rows, 5]
@@ -35,8 +36,22 @@ class Clients(NamedTuple):
     slots: tf.Tensor  # int32[chunks, CHUNK]: positions in the client's `columns`
     values: tf.Tensor  # float32[chunks, CHUNK]
 
+    def sizes(self) -> list[tf.Tensor]:
+        """By ROWS, CHUNKS, COLUMNS and LABELS, int32[clients]: how many each client has."""
+        return tf.unstack(self.headers, axis=1)[:DIGEST]
 
-FIRST_ROOMY_FIELD = Clients._fields.index("rows")
+    def starts(self) -> list[tf.Tensor]:
+        """Like `sizes`: where each client's begin."""
+        return tf.unstack(tf.cumsum(tf.slice(self.headers, [0, 0], [-1, DIGEST]), exclusive=True) + self.shifts, axis=1)
+
+    def without_gaps(self, array: tf.Tensor, counted_by: int) -> tf.Tensor:
+        """The clients' parts of a long array, end to end."""
+        starts = self.starts()[counted_by]
+        return tf.gather(array, segments.ranges(starts, starts + self.sizes()[counted_by]))
+
+
+FIRST_LONG_FIELD = Clients._fields.index("rows")
+COUNTED_BY = ROWS, LABELS, COLUMNS, CHUNKS, CHUNKS  # For each long field, the column of the header that counts it.
 
 
 class _Piece(NamedTuple):
@@ -77,7 +92,7 @@ def pack_client(contents: tf.Tensor, read_fault: tf.Tensor, features: features_l
         for own, part in zip(fault, whole[6:], strict=True)
     )
     return Clients(
-        *(tf.expand_dims(part, 0) for part in (header, lines, causes)),
+        *(tf.expand_dims(part, 0) for part in (header, tf.zeros([DIGEST], tf.int32), lines, causes)),
         rows,
         labels,
         columns,

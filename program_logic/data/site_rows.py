@@ -58,22 +58,21 @@ class SiteRows(NamedTuple):
 
 def site_rows(clients: packing.Clients, usable: tf.Tensor) -> SiteRows:
     """The rows of the clients for which `usable`, bool[clients], holds."""
-    sizes = tf.unstack(clients.headers, axis=1)[: packing.DIGEST]
-    starts = [tf.cumsum(size, exclusive=True) for size in sizes]
+    sizes, starts = clients.sizes(), clients.starts()
     counts = sizes[packing.ROWS] * tf.cast(usable, tf.int32)
     client = segments.owners(counts)
     positions = segments.ranges(starts[packing.ROWS], starts[packing.ROWS] + counts)
     own = tf.unstack(tf.gather(clients.rows, positions), axis=1)
     return SiteRows(
         clients=clients,
-        columns=tf.slice(clients.columns, [0], [tf.reduce_sum(sizes[packing.COLUMNS])]),
+        columns=clients.without_gaps(clients.columns, packing.COLUMNS),
         client=client,
         query=own[packing.QUERY] + tf.gather(tf.cumsum(counts, exclusive=True), client),
         first_chunk=own[packing.FIRST_CHUNK] + tf.gather(starts[packing.CHUNKS], client),
         chunk_count=own[packing.CHUNK_COUNT],
         first_label=own[packing.FIRST_LABEL] + tf.gather(starts[packing.LABELS], client),
         label_count=own[packing.LABEL_COUNT],
-        first_column=tf.gather(starts[packing.COLUMNS], client),
+        first_column=tf.gather(tf.cumsum(sizes[packing.COLUMNS], exclusive=True), client),
     )
 
 

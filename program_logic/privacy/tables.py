@@ -129,7 +129,7 @@ async def fingerprint(source: source_lib.SvmlightDataSource, loader: clients.Cli
         own, counts = hashes(*headers, *faults), headers[packing.COLUMNS]
         places = segments.ranges(tf.zeros_like(counts), counts)
         columns = hashes(tf.gather(own, segments.owners(counts)), places, rows.columns)
-        layout = tf.unstack(data.rows[: tf.reduce_sum(headers[packing.ROWS])], axis=1)
+        layout = tf.unstack(data.without_gaps(data.rows, packing.ROWS), axis=1)
         terms = tf.concat([own, columns, hashes(tf.gather(own, segments.owners(headers[packing.ROWS])), *layout)], 0)
         return (_merge(tf.zeros_like(terms), terms),)
 
