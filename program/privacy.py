@@ -1,5 +1,8 @@
 """Wires differential privacy into a run."""
 
+import logging
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -11,11 +14,16 @@ from program.regime import Regime
 from program.settings import Settings
 from program_logic import errors, profiles, recipe, training_rounds
 from program_logic.computations import averaging, clients, fed_avg
+from program_logic.data.population import Client
 from program_logic.data.source import SvmlightDataSource
 from program_logic.privacy import accounting, run
 
+log = logging.getLogger("fedlight")
 
-def choose_regime(settings: Settings, source: SvmlightDataSource, folder: OutputFolder) -> Regime:
+
+def choose_regime(
+    settings: Settings, source: SvmlightDataSource, test: Sequence[Client], folder: OutputFolder
+) -> Regime:
     flags = settings.privacy
     if flags.dp_epsilon is None or flags.dp_delta is None:
         return Regime(settings, source)
@@ -23,6 +31,8 @@ def choose_regime(settings: Settings, source: SvmlightDataSource, folder: Output
         raise errors.UserError(
             "A private run needs --update_dtype=float32: a rounded sum can move by more than one client's clip."
         )
+    if _files(source.clients) & _files(test):
+        log.warning("Warning: some training files are test files too. Test metrics are exact, and give those away.")
     budget = accounting.Budget(flags.dp_epsilon, flags.dp_delta)
     opened = ledger.open_ledger(folder.checkpoints / "privacy", resuming=folder.saved_round is not None)
     return PrivateRegime(settings, run.PrivateRun(source, budget, opened, settings.rounds.total_rounds))
@@ -68,3 +78,7 @@ class PrivateRegime(Regime):
 
     def privacy_spent(self) -> dict[str, Any]:
         return self._run.spent()
+
+
+def _files(listed: Sequence[Client]) -> set[tuple[str | None, str]]:
+    return {(client.site, os.path.abspath(client.path)) for client in listed}

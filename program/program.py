@@ -45,7 +45,7 @@ async def _train(
 
     rounds, outputs = settings.rounds, settings.outputs
     train_source, test_source = runtime.source(train, rounds.seed), runtime.source(test) if test else None
-    regime = privacy.choose_regime(settings, train_source, folder)
+    regime = privacy.choose_regime(settings, train_source, test, folder)
     loader = preparation.build_loader(settings.reading, regime.private)
     if facts is None:
         prepared = await preparation.prepare_new(settings, loader, regime, test_source)

@@ -15,6 +15,7 @@ from program_logic.privacy import ledger as ledger_lib
 log = logging.getLogger("fedlight")
 
 SPARE_ATTEMPTS = 0.05  # Budgeted on top of the rounds, so that a few discarded attempts do not cut the run short.
+_SERVER_EPSILON = 1e-3  # Larger than without privacy, or an adaptive optimizer would blow up pure noise.
 
 
 @attrs.frozen
@@ -36,7 +37,6 @@ class PrivateRun:
     ledger: ledger_lib.Ledger
     total_rounds: int
     _fingerprint: int | None = attrs.field(default=None, init=False)
-    _surveyed: accounting.Events = attrs.field(factory=dict, init=False)  # All that was spent up to the survey's end.
 
     async def survey(self, loader: clients.ClientLoader, declared: profiles.Declared) -> profiles.Profile:
         """The private first pass, charged to the ledger."""
@@ -50,10 +50,9 @@ class PrivateRun:
         question = self.ledger.name(await self._data(loader), width, repr(declared), mechanism)
         events = self.ledger.events(before=question)
         events[mechanism] += 1
-        if self.budget.spent(events) > 0.9 * self.budget.epsilon:
+        if self.budget.spent(events | self.ledger.events()) > 0.9 * self.budget.epsilon:
             raise errors.UserError("earlier tries in this output folder have spent too much of the privacy budget.")
         self.ledger.charge(question, mechanism)
-        self._surveyed = events
         answers = curator.Curator(mechanism.noise_multiplier, self.ledger.randomness(question, "noise"))
         profile = await survey.private_survey(self.source, loader, declared, answers)
         answer = attempts.digest(
@@ -71,13 +70,14 @@ class PrivateRun:
         # With a tenth of the clients or so, sampling costs next to nothing in noise, against taking them all.
         cohort = min(tuning.clients_per_round or min(max(math.ceil(population / 10), 50), 1000), population)
         count = self.total_rounds + math.ceil(SPARE_ATTEMPTS * self.total_rounds)
-        mechanism = self.budget.calibrate(cohort / population, count, after=self._surveyed)
+        mechanism = self.budget.calibrate(cohort / population, count, after=self.ledger.events())
         chosen = recipe.choose_recipe(profile, attrs.evolve(tuning, clients_per_round=cohort))
-        if tuning.server_learning_rate is None:
-            # The norm of the noise in a round's mean update, over the clip. Smaller steps average more of it away.
-            noise = mechanism.noise_multiplier * math.sqrt(profile.spec.width * profile.spec.units) / cohort
-            rate = chosen.server_learning_rate / min(1 + 2 * noise, 10)
-            chosen = attrs.evolve(chosen, server_learning_rate=rate)
+        chosen = attrs.evolve(
+            chosen,
+            client=attrs.evolve(chosen.client, full_rate_batches=None),  # The clip already evens the clients out.
+            server_learning_rate=tuning.server_learning_rate or _server_rate(chosen, mechanism.noise_multiplier),
+            server_epsilon=_SERVER_EPSILON,
+        )
         one_step = chosen.client.learning_rate * math.sqrt(profile.row_square + 1) / 4
         return chosen, Plan(*mechanism, initial_clip=clip or one_step, adaptive_clip=clip is None)
 
@@ -121,3 +121,16 @@ class PrivateParts:
     cohorts: sampling.PoissonDataSource
     averaging: averaging.PrivateAveraging
     attempts: attempts.Attempts
+
+
+def _server_rate(chosen: recipe.Recipe, noise_multiplier: float) -> float:
+    spec, optimizer = chosen.spec, chosen.server_optimizer
+    if optimizer == "sgd":  # Its steps are small already.
+        return 1.0
+    rate = 1.0 if optimizer == "sgdm" else 0.2 if spec.architecture == "linear" else 0.03
+    rate *= {"adagrad": 5, "rmsprop": 0.5}.get(optimizer, 1)
+    if spec.architecture != "linear":
+        return rate
+    # The norm of the noise in a round's mean update, over the clip. Smaller steps average more of it away.
+    noise = noise_multiplier * math.sqrt(spec.width * spec.units) / chosen.clients_per_round
+    return rate / min(1 + 2 * noise, 10)

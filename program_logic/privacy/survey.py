@@ -21,7 +21,8 @@ log = logging.getLogger("fedlight")
 
 _ROWS_A_CLIENT = 32  # A guess is enough: the count of rows only sets the default L2 penalty.
 _ROW_SQUARE = 16.0  # For when the clients are too few to find it.
-_MOST_OCTAVES = 48  # How far apart the scales of two columns may be.
+_MOST_OCTAVES = 64  # No column is divided by more than 2 to this power.
+_SLACK_OCTAVES = 2  # Values up to 4 do no harm.
 
 
 def declared_width(loader: clients.ClientLoader) -> int:
@@ -43,19 +44,18 @@ async def private_survey(
     async def visit(scale: np.ndarray) -> SurveyTables:
         return SurveyTables(*await tables.collect_tables(source, computation, scale))
 
-    scale = np.ones(1)
+    scale, guessed = np.ones(1), None
     found = await visit(scale)
     targets = survey_labels.find_targets(found, declared, population, curator)
     if declared.feature_scaling == "max_abs":
-        octaves, guessed = _column_octaves(found, width, curator)
-        scale = np.exp2(OCTAVE_OF_ONE - octaves)
-    if scaled := bool((scale != 1).any()):
+        scale, guessed = _scales(found, width, curator)
+    if (scale != 1).any():
         found = await visit(scale)
-        # Rare columns with large values would swamp the rest, so then the columns of unknown size are kept small.
-        excess = (curator.quantile(found.peaks.dense(OCTAVES), 0.9, share=0.4) or 0) - OCTAVE_OF_ONE
-        if excess > 2:
-            scale[guessed] /= 2.0**excess
-            found = await visit(scale)
+    # Rare columns with large values would swamp the rest. If there are any, all columns of unknown size shrink.
+    if guessed is not None and (excess := _peak(found, 0.9, 0.4, curator) - OCTAVE_OF_ONE - _SLACK_OCTAVES) > 0:
+        scale[guessed] /= 2.0**excess
+        found = await visit(scale)
+    scaled = bool((scale != 1).any())
     norm = curator.quantile(found.norms.dense(OCTAVES), 0.5, share=1)
     if norm is None:
         log.warning(
@@ -76,17 +76,21 @@ async def private_survey(
     return profiles.Profile(spec, scales, None, row_square, _ROWS_A_CLIENT * population, population)
 
 
-def _column_octaves(found: SurveyTables, width: int, curator: Curator) -> tuple[np.ndarray, np.ndarray]:
-    """The octave to divide each column by, and where it is a guess, because too few clients hold that column."""
-    peak = curator.quantile(found.peaks.dense(OCTAVES), 0.95, share=0.25) or OCTAVE_OF_ONE
+def _scales(found: SurveyTables, width: int, curator: Curator) -> tuple[np.ndarray, np.ndarray | None]:
+    """A power of 2 for each column, and, if some values are large, the columns too rare to have their own."""
+    peak = min(_peak(found, 0.99, 0.25, curator), OCTAVE_OF_ONE + _MOST_OCTAVES)
     if peak <= OCTAVE_OF_ONE:  # As without privacy, small values keep their proportions, and only tiny ones grow.
-        return np.full(width, peak if peak <= OCTAVE_OF_ONE - 2 else OCTAVE_OF_ONE), np.ones(width, bool)
-    lowest = max(OCTAVE_OF_ONE, peak - _MOST_OCTAVES)
-    typical = curator.quantile(found.typical.dense(OCTAVES), 0.5, share=0.15) or peak
+        return np.full(width, 2.0 ** (OCTAVE_OF_ONE - peak) if peak <= OCTAVE_OF_ONE - 2 else 1.0), None
+    typical = max(curator.quantile(found.typical.dense(OCTAVES), 0.5, share=0.15) or peak, OCTAVE_OF_ONE)
     columns, held = np.divmod(found.columns.keys, OCTAVES)
-    held, amounts, levels = held.clip(lowest, peak), found.columns.amounts, range(lowest, peak + 1)
+    held, amounts, levels = held.clip(OCTAVE_OF_ONE, peak), found.columns.amounts, range(OCTAVE_OF_ONE, peak + 1)
     rows = (np.bincount(columns[held == level], amounts[held == level], width) for level in levels)
     octaves = np.zeros(width, int)
     for level, row in zip(levels, curator.significant_rows(rows, width * len(levels), share=0.7), strict=True):
         octaves[row > 0] = level
-    return np.where(octaves, octaves, max(typical, lowest)), octaves == 0
+    return np.exp2(OCTAVE_OF_ONE - np.where(octaves, octaves, typical)), octaves == 0
+
+
+def _peak(found: SurveyTables, level: float, share: float, curator: Curator) -> int:
+    """The octave of the clients' largest values, at that quantile of the clients."""
+    return curator.quantile(found.peaks.dense(OCTAVES), level, share) or OCTAVE_OF_ONE

@@ -68,7 +68,7 @@ def _classes(
                 "Too few clients hold each label to find them privately. Declare them, as in --labels=-1,1, or name "
                 "a --task that has none."
             )
-        log.info("Labels found privately: %s. --labels declares others.", profiles.show_labels(labels))
+        log.info("Labels found privately (--labels declares others): %s", profiles.show_labels(labels))
     if share:
         log.warning("Warning: by a noisy count, %.0f%% of labels are not the model's, and are ignored.", 100 * share)
     return tuple(labels)

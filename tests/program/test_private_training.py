@@ -1,0 +1,160 @@
+"""Private runs through the whole program. Their secret is fixed, so that they can be compared."""
+
+import base64
+import csv
+import json
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+
+import dp_accounting
+import numpy as np
+import pytest
+
+from program import flags, program
+from program.settings import Settings
+from program_logic import UserError, read_model, training
+
+SECRET = bytes(range(100, 132))
+
+# Discards the third attempt of the run, keeps what it sees, and kills the process if asked to.
+RULE = """
+import os, pathlib, pickle
+
+def rule(output):
+    here = pathlib.Path(__file__).parent
+    (here / "seen").write_bytes(pickle.dumps(output))
+    if output.state.rounds == 28 and (here / "kill").exists():
+        (here / "kill").unlink()
+        os.kill(os.getpid(), 9)
+    if output.state.rounds != 3:
+        return False
+    rule.visits = getattr(rule, "visits", 0) + 1
+    return rule.visits == 1
+"""
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, as_svmlight):
+    root, rng = tmp_path_factory.mktemp("private"), np.random.default_rng(0)
+    (root / "train").mkdir()
+    for name, rows in [("test.svm", 1000), *((f"train/{client:03d}.svm", 4) for client in range(600))]:
+        x = rng.normal(size=(rows, 4))
+        (root / name).write_text(as_svmlight((x * [1, 30, 1000, 1]).round(2), np.where(x[:, :3].sum(1) > 0, 1, -1)))
+    (root / "train/rare.svm").write_text("4321 1:1e12 8765:1\n1 8765:5\n" * 20)
+    (root / "train/broken.svm").write_text("1 1:x\n")
+    (root / "rule.py").write_text(RULE)
+    return root
+
+
+def words(root, output, *more):
+    if not (output / "checkpoints").exists():
+        (output / "checkpoints/privacy").mkdir(parents=True)
+        (output / "checkpoints/privacy/secret").write_bytes(SECRET)
+        (output / "checkpoints/privacy/ledger.jsonl").touch()
+    return [
+        *(f"--train_data={root}/train", f"--test_data={root}/test.svm", f"--output_dir={output}"),
+        *("--dp_epsilon=3", "--dp_delta=1e-5", "--num_features=3", "--total_rounds=40"),
+        *("--checkpoint_every_k_rounds=20", f"--should_discard_round={root}/rule.py:rule", *more),
+    ]
+
+
+def run(arguments):
+    values = flags.define(Settings)
+    values(["main", *arguments])
+    program.run(flags.read(Settings, values), ["main"])
+
+
+def summary(output):
+    return json.loads((output / "summary.json").read_text())
+
+
+def metrics(output):
+    with (output / "metrics/train.csv").open() as file:
+        return [{**row, "seconds": None} for row in csv.DictReader(file)]
+
+
+@pytest.fixture(scope="module")
+def unbroken(root):
+    run(words(root, root / "unbroken"))
+    return root / "unbroken"
+
+
+@pytest.fixture(scope="module")
+def killed(root):
+    """A run killed in round 28, with its checkpoint at round 20, and all that it printed."""
+    (root / "kill").touch()
+    command = [sys.executable, "-m", "program.main", *words(root, root / "killed")]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    return root / "killed", done.stdout + done.stderr
+
+
+def test_it_learns_with_nothing_declared_but_the_width(unbroken):
+    assert summary(unbroken)["task"] == "binary"
+    assert summary(unbroken)["test"]["accuracy"] > 0.9
+
+
+def test_epsilon_is_that_of_the_events_that_happened(unbroken):
+    privacy, rows = summary(unbroken)["privacy"], metrics(unbroken)
+    survey, rounds = privacy["events"]
+    attempts = sum(1 + int(row["retries"]) for row in rows)
+    # The rounds' noise and rate are taken from what was used, not from what the summary says.
+    cohort, vote_share = 61, 0.05
+    noise = float(rows[0]["noise_std"]) * cohort / float(rows[0]["clip"]) * (1 - vote_share) ** 0.5
+    accountant = dp_accounting.pld.PLDAccountant().compose(dp_accounting.GaussianDpEvent(survey["noise_multiplier"]))
+    accountant.compose(
+        dp_accounting.PoissonSampledDpEvent(cohort / 602, dp_accounting.GaussianDpEvent(noise)), attempts
+    )
+    assert (survey["count"], rounds["count"], attempts) == (1, 41, 41)
+    assert privacy["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-3)
+    assert 2.9 < float(rows[-1]["epsilon"]) == privacy["epsilon"] <= 3
+
+
+def test_no_output_holds_the_secret_or_what_one_client_has(root, unbroken, killed):
+    files = [path for path in unbroken.rglob("*") if path.is_file() and path.parent.name != "privacy"]
+    everything = b"".join(path.read_bytes() for path in [*files, root / "seen"]) + killed[1].encode()
+    assert not any(form in everything for form in (SECRET[:8], SECRET.hex()[:16].encode(), base64.b64encode(SECRET)))
+    assert not any(word in killed[1].replace(str(root), "") for word in ("4321", "8765", "rare", "broken"))
+    assert not any(word in everything for word in (b"f_8765", b">4321<", b"rare.svm", b"broken.svm"))
+    spec, weights = read_model(unbroken / "model")
+    assert (spec.labels, spec.width) == ((-1, 1), 4)
+    assert weights.non_trainable[0].min() > 1e-4
+    columns = {"round", "epsilon", "clip", "noise_std", "finalizer/update_non_finite", "retries", "seconds"}
+    assert set(metrics(unbroken)[0]) == columns
+    seen = pickle.loads((root / "seen").read_bytes())
+    assert (seen.state.averaging.noise.size, seen.metrics["client_work"]["train"]) == (0, {})
+
+
+def test_a_killed_run_resumes_bit_for_bit_and_spends_nothing_twice(root, unbroken, killed, tmp_path):
+    output = shutil.copytree(killed[0], tmp_path / "out")
+    run(words(root, output))
+    assert (summary(output), metrics(output)) == (summary(unbroken), metrics(unbroken))
+    np.testing.assert_equal(read_model(output / "model")[1], read_model(unbroken / "model")[1])
+
+
+def test_a_replay_on_changed_data_is_new_from_its_first_round_and_stops_in_budget(root, unbroken, killed, tmp_path):
+    output, train = shutil.copytree(killed[0], tmp_path / "out"), shutil.copytree(root / "train", tmp_path / "train")
+    (train / "rare.svm").write_text((train / "rare.svm").read_text().replace("1e12", "2e12"))  # Of the same size.
+    with pytest.raises(training.StopTraining, match="budget is spent"):
+        run(words(root, output, f"--train_data={train}"))
+    privacy, rows = summary(output)["privacy"], metrics(output)
+    assert rows[21]["clip"] != metrics(unbroken)[21]["clip"]
+    assert (privacy["events"][1]["count"], len(rows), summary(output)["round"]) == (42, 33, 33)
+    assert privacy["epsilon"] <= 3
+
+
+def test_raising_the_rounds_does_not_raise_the_budget(root, unbroken, tmp_path):
+    output = shutil.copytree(unbroken, tmp_path / "out")
+    with pytest.raises(training.StopTraining, match="round 41 of 400"):
+        run(words(root, output, "--total_rounds=400"))
+    assert summary(unbroken)["privacy"]["epsilon"] < summary(output)["privacy"]["epsilon"] <= 3
+
+
+@pytest.mark.parametrize(("flag", "named"), [("--update_dtype=bfloat16", "float32"), ("--seed=0", "--num_features")])
+def test_what_would_break_the_guarantee_is_refused_at_no_cost(root, tmp_path, flag, named):
+    with pytest.raises(UserError, match=named):
+        run([word for word in words(root, tmp_path, flag) if "num_features" not in word])
+    assert not (tmp_path / "checkpoints/privacy/ledger.jsonl").read_bytes()

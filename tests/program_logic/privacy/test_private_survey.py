@@ -1,0 +1,104 @@
+import asyncio
+import logging
+
+import numpy as np
+import pytest
+
+from program_logic import Declared, UserError
+from program_logic.privacy import survey, survey_tables, tables
+from program_logic.privacy.curator import Curator
+
+CLIENTS = 120
+
+
+@pytest.fixture
+def find(in_process, population_of, private_loader):
+    def run(texts, noise=0.5, **declared):
+        curator = Curator(noise, np.random.default_rng(0))
+        return asyncio.run(survey.private_survey(population_of(*texts), private_loader, Declared(**declared), curator))
+
+    return run
+
+
+def clients_of(row):
+    """Two rows each, from `row(number, rng)`."""
+    rng = np.random.default_rng(0)
+    return [f"{row(2 * client, rng)}\n{row(2 * client + 1, rng)}\n" for client in range(CLIENTS)]
+
+
+def test_no_client_moves_a_table_by_more_than_1(in_process, population_of, private_loader):
+    computation = tables.build_tables(private_loader, survey_tables.survey_site)
+    wide = " ".join(f"{index}:{3.0 ** (index % 80)}" for index in range(900))
+    others = ["1 1:1\n2 2:5\n"] * 3
+
+    def sums(texts, name):
+        found = asyncio.run(tables.collect_tables(population_of(*texts, name=name), computation, [1.0]))
+        return [dict(zip(table.keys, table.amounts, strict=True)) for table in found]
+
+    before = sums(others, "others")
+    many_labels = "".join(f"{label},{label + 1} qid:1 {wide}\n" for label in range(50))
+    for number, text in enumerate([many_labels, "1e300 1:3e38 2:1e-45\n" * 99, "\n", "x y", "1\n", "1 1:1\n"]):
+        after = sums([others[0], text, *others[1:]], str(number))
+        moves = [
+            np.linalg.norm([new[key] - old.get(key, 0) for key in new]) for old, new in zip(before, after, strict=True)
+        ]
+        assert all(old.keys() <= new.keys() for old, new in zip(before, after, strict=True))
+        assert max(moves) == 1
+
+
+@pytest.mark.parametrize(
+    ("label", "task", "labels"),
+    [
+        (lambda n: 2 * (n % 2) - 1, "binary", (-1, 1)),
+        (lambda n: n % 3 + 1, "multiclass", (1, 2, 3)),
+        (lambda n: f"{n % 2},5", "multilabel", (0, 1, 5)),
+        (lambda n: f"{n % 3} qid:{n // 2}", "ranking", ()),
+        (lambda n: n / 7, "regression", ()),
+    ],
+)
+def test_the_task_and_labels_are_found(find, label, task, labels):
+    spec = find(clients_of(lambda n, _: f"{label(n)} 1:1")).spec
+    assert (spec.task, spec.labels, spec.width, spec.scaled) == (task, labels, 1000, False)
+
+
+@pytest.mark.parametrize(("mean", "deviation"), [(0, 1), (2000, 10), (-3e-4, 1e-4)])
+def test_a_target_is_centred_and_scaled(find, mean, deviation):
+    spec = find(clients_of(lambda _, rng: f"{rng.normal(mean, deviation)} 1:1"), task="regression").spec
+    assert abs(spec.target_mean - mean) < deviation
+    assert deviation / 2 < spec.target_scale < deviation * 2
+
+
+def test_columns_of_any_size_are_brought_to_about_1(find):
+    profile = find(clients_of(lambda n, _: f"{n % 2} 1:0.5 2:1000 3:{-(2**20)}"))
+    assert profile.scale[1:4].tolist() == [1, 2**-10, 2**-20]
+    assert profile.row_square == pytest.approx(2.2, rel=0.5)
+
+
+def test_large_columns_that_are_too_rare_to_find_are_kept_small(find):
+    profile = find(clients_of(lambda n, _: f"{n % 2} 1:1 2:1 3:1 {10 + n // 2}:4096"))
+    assert profile.scale[[1, 10, 500]].tolist() == [1, 2**-10, 2**-10]
+
+
+def test_one_client_shows_in_nothing_even_with_hardly_any_noise(find, caplog):
+    texts = clients_of(lambda n, _: f"{n % 2} 1:8")
+    with caplog.at_level(logging.WARNING, "fedlight"):
+        profile = find([*texts, "77 qid:1 1:1e9 555:1e9\n" * 50, "unreadable"], noise=1e-3)
+    assert (profile.spec.task, profile.spec.labels) == ("binary", (0, 1))
+    assert set(profile.scale) == {1 / 8}
+    assert not caplog.records
+
+
+def test_what_cannot_be_found_is_asked_for(find):
+    with pytest.raises(UserError, match="--labels"):
+        find(clients_of(lambda n, _: f"{n % 2} 1:1"), noise=100)
+    with pytest.raises(UserError, match="--task=regression"):
+        find(clients_of(lambda n, _: f"{n} 1:1"))
+
+
+def test_the_fingerprint_follows_the_data_and_not_the_layout(in_process, population_of, private_loader):
+    def of(first, sites=2):
+        return asyncio.run(tables.fingerprint(population_of(first, "1 1:1\n", "", sites=sites), private_loader))
+
+    texts = "1 1:1\n0 2:1\n", "1 1:1\n0 3:1\n", "1 2:1\n0 1:1\n", "1 1:1\n0 2:2\n", "1 1:1\n1 2:1\n", "1,0 1:1\n2:1\n"
+    assert len(set(map(of, texts))) == len(texts)
+    assert of(texts[0], sites=1) == of("1.0 1:1 # the same\n0 2:1\n", sites=None)
