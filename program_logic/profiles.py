@@ -29,6 +29,7 @@ class Profile:
         row_square: the mean squared norm of a scaled row.
         rows: how many rows there are in all.
         clients: how many clients hold them.
+        warm: whether training begins from a trained model.
     """
 
     spec: model_lib.ModelSpec
@@ -37,6 +38,7 @@ class Profile:
     row_square: float
     rows: float
     clients: float
+    warm: bool = False
 
 
 @attrs.frozen

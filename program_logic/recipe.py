@@ -82,7 +82,7 @@ def choose_recipe(profile: profiles.Profile, tuning: Tuning | None = None) -> Re
         client=client,
         clients_per_round=tuning.clients_per_round or cohort,
         server_optimizer=tuning.server_optimizer,
-        server_learning_rate=tuning.server_learning_rate or _server_rate(spec, tuning.server_optimizer),
+        server_learning_rate=tuning.server_learning_rate or _server_rate(profile, tuning.server_optimizer),
         server_schedule=tuning.server_schedule,
         # About the update of a feature that 50 rows hold: rarer ones should not move as fast as common ones.
         server_epsilon=min(50 * rate / max(profile.rows, 1), 1e-3),
@@ -105,8 +105,10 @@ def _client_rate(profile: profiles.Profile) -> float:
     return rate if spec.architecture == "linear" else min(rate, 0.2) / 2
 
 
-def _server_rate(spec: model_lib.ModelSpec, optimizer: str) -> float:
+def _server_rate(profile: profiles.Profile, optimizer: str) -> float:
     if optimizer in _PLAIN_OPTIMIZERS:
         return 1.0
-    rate = 0.8 if spec.architecture == "linear" else 0.08
+    rate = 0.8 if profile.spec.architecture == "linear" else 0.08
+    if profile.warm:  # An adaptive optimizer's first step is as long as its rate, however good the model is.
+        rate /= 8
     return rate * {"adagrad": 2, "rmsprop": 0.25, "adafactor": 0.25}.get(optimizer, 1)

@@ -1,5 +1,7 @@
 """Begins a new run from a released model, on the same clients or on others."""
 
+import json
+
 import attrs
 import numpy as np
 
@@ -15,7 +17,7 @@ class WarmStart:
     def __init__(self, directory: str, features: features_lib.Features) -> None:
         self._directory = directory
         self.spec, self._weights = released.read_model(directory)
-        stored, wanted = released.read_record(directory).features, features.settings()
+        stored, wanted = released.read_record(directory).features, json.loads(json.dumps(features.settings()))
         for name, flag in ("hash_buckets", "--hash_buckets"), ("config", "--feature_config"):
             if stored[name] != wanted[name]:
                 raise self._mismatch(f"another {flag}, so its columns mean other things")
@@ -41,7 +43,11 @@ class WarmStart:
         extra = (0, width - profile.spec.width)
         scale = None if profile.scale is None else np.pad(profile.scale, extra, constant_values=1)
         return attrs.evolve(
-            profile, spec=spec, scale=scale, used=None if profile.used is None else np.pad(profile.used, extra)
+            profile,
+            warm=True,
+            spec=spec,
+            scale=scale,
+            used=None if profile.used is None else np.pad(profile.used, extra),
         )
 
     def carry_over(self, fresh: model_lib.Weights) -> model_lib.Weights:

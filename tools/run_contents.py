@@ -6,11 +6,10 @@ import struct
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2
-from tensorflow.core.protobuf import fingerprint_pb2, saved_model_pb2
 
 
 def read(folder: pathlib.Path, skip: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The files outside `skip`, by name: their bytes or, where they hold timings or serial numbers, the rest."""
+    """The files outside `skip`, by name: their bytes or, where they hold timings, the rest."""
     names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
     return {str(name): _content(folder / name) for name in names if name.parts[0] not in skip}
 
@@ -27,20 +26,7 @@ def _content(path: pathlib.Path) -> Any:
         return cells, text.endswith("\n")
     if "tfevents" in path.name:
         return _scalars(path.read_bytes())
-    # TensorFlow numbers a graph's functions from a counter that all its earlier work in the process has advanced.
-    if path.name == "saved_model.pb":
-        (graph,) = saved_model_pb2.SavedModel.FromString(path.read_bytes()).meta_graphs
-        return sorted(_operations(function.node_def) for function in graph.graph_def.library.function)
-    if path.name == "fingerprint.pb":  # Its other hashes leave those numbers out.
-        fingerprint = fingerprint_pb2.FingerprintDef.FromString(path.read_bytes())
-        fingerprint.ClearField("saved_model_checksum")
-        return fingerprint
     return path.read_bytes()
-
-
-def _operations(nodes: Any) -> list[tuple[str, str, list[str], bytes]]:
-    """Each node with its inputs and, if it is a constant, its value."""
-    return [(node.name, node.op, list(node.input), node.attr["value"].SerializeToString()) for node in nodes]
 
 
 def _scalars(records: bytes) -> list[tuple[int, str, str]]:

@@ -40,7 +40,9 @@ class Progress:
         first_round, first_time = self._first = self._first or (round_number, now)
         pace = (now - first_time) / max(1, round_number - first_round)
         left = f"{tqdm.tqdm.format_interval(pace * (self._total - round_number))} left" if pace else ""
-        status = "; ".join(filter(None, (headline(metrics), self._test, left if round_number < self._total else "")))
+        # The last round's own evaluation is still to come, and an earlier one would pass for it.
+        parts = (headline(metrics), self._test, left) if round_number < self._total else (headline(metrics),)
+        status = "; ".join(filter(None, parts))
         if self._bar is None:
             log.info("Round %d/%d%s", round_number, self._total, f": {status}" if status else "")
         else:

@@ -13,7 +13,7 @@ from program_logic.data import fields, preprocessing
 from program_logic.data.entries import Entries
 from program_logic.data.feature_config import Feature
 from program_logic.data.rows import Fault, describe_fault, first_fault
-from program_logic.models import released, serving_inputs
+from program_logic.models import canonical, released, serving_inputs
 from program_logic.models.model import Model, Weights
 from program_logic.models.released import read_model, read_record
 
@@ -43,6 +43,7 @@ def export_model(directory: str | os.PathLike, model: Model, weights: Weights) -
             tf.saved_model.save(servable, os.fspath(directory), servable.entry_points, options)
         except tf.errors.OpError as error:
             raise OSError(error.message.rpartition("; ")[2]) from error
+    canonical.renumber_functions(pathlib.Path(directory))
     logged = {feature.node_name: _column_names(feature) for feature in _logged(model)}
     record = released.Record(model.spec, model.features.settings(), logged, *map(len, weights))
     released.write_record(pathlib.Path(directory), record)

@@ -32,4 +32,4 @@ def test_a_log_gets_the_first_and_the_last_of_many_quick_rounds(monkeypatch):
     monkeypatch.setattr(sys, "stderr", io.StringIO())
     monkeypatch.setattr(logging.getLogger("fedlight"), "info", lambda text, *values: lines.append(text % values))
     show(range(1, 101), total=100)
-    assert lines == [f"Round {number}/100: loss 0.25; test accuracy 0.75" for number in (1, 100)]
+    assert lines == ["Round 1/100: loss 0.25; test accuracy 0.75", "Round 100/100: loss 0.25"]
