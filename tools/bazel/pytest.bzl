@@ -3,6 +3,8 @@
 load("@rules_python//python:defs.bzl", "py_test")
 
 def pytest_test(name, srcs, deps):
+    if not srcs:
+        fail(name + " has no files")
     py_test(
         name = name,
         size = "large",
