@@ -7,9 +7,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 @pytest.fixture(scope="session")
 def shared_context():
+    import tensorflow_federated as tff
+
     from program.runtimes.embedded import EmbeddedContext
 
-    return EmbeddedContext(sites=2)
+    context = EmbeddedContext(sites=2)
+    yield context
+    tff.framework.set_default_context(context)  # Dropped only at exit, TFF's own default context prints an error.
 
 
 @pytest.fixture
