@@ -160,7 +160,10 @@ TESTS = {
     ],
     "tests/program_logic/data": [":data"],
     "tests/program_logic/models": [":models"],
-    "tests/program_logic/privacy": [":wiring"],
+    "tests/program_logic/privacy": [
+        ":privacy",
+        ":runtimes",
+    ],
 }
 
 [
