@@ -37,7 +37,7 @@ class Budget:
             raise errors.UserError(f"--dp_delta must be at least 1e-12 and below 1, not {self.delta}.")
 
     def spent(self, events: Events) -> float:
-        """The epsilon of `events` at this delta. The grid of losses errs upward, by about a part in 10,000."""
+        """The epsilon of `events` at this delta. The grid of losses errs upward, typically by a part in 10,000."""
         happened = tuple(sorted((mechanism, count) for mechanism, count in events.items() if count))
         return _epsilon(happened, self.delta, self._grid)
 

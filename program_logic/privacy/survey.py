@@ -59,9 +59,8 @@ async def private_survey(
     norm = curator.quantile(found.norms.dense(OCTAVES), 0.5, share=1)
     if norm is None:
         log.warning(
-            "Warning: %s clients are too few to find the size of their features privately. Training assumes values "
-            "of about 1, and the model will be noisy.",
-            f"{population:,}",
+            "Warning: the clients are too few to find the size of their features privately. Training assumes values "
+            "of about 1, and the model will be noisy."
         )
     spec = model_lib.ModelSpec(
         width=width,

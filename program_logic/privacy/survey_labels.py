@@ -27,12 +27,13 @@ class Targets(NamedTuple):
 def find_targets(found: SurveyTables, declared: profiles.Declared, population: int, curator: Curator) -> Targets:
     """Takes from `curator` only for what `declared` leaves open, and for warnings."""
     auto = declared.task == "auto"
-    votes = dict(zip(KINDS, curator.significant(found.kinds.dense(len(KINDS)), 0.15 if auto else 0.03), strict=True))
-    if votes["no rows"]:
+    counts = curator.significant(found.kinds.dense(len(KINDS)), 0.15) if auto else np.zeros(len(KINDS))
+    votes = dict(zip(KINDS, counts, strict=True))
+    if empty := curator.significant(population - np.sum(found.kinds.amounts, keepdims=True), 0.02)[0]:
         log.warning(
             "Warning: by a noisy count, %.0f training clients are empty or cannot be read. A private run does not "
             "name them; `python -m program.stats`, without privacy, does.",
-            votes["no rows"],
+            min(empty, population),
         )
     possible = ("multilabel",) if declared.labels else ("multilabel", "ranking", "regression")
     task = next((kind for kind in possible if votes[kind]), "auto") if auto else declared.task

@@ -1,4 +1,7 @@
-"""What a site adds up for the private first pass. In every table, a client's part has an L2 norm of at most 1."""
+"""What a site adds up for the private first pass.
+
+In every table, a client's part has an L2 norm of at most 1, and an empty client has no part.
+"""
 
 from typing import NamedTuple
 
@@ -9,7 +12,7 @@ from program_logic.data import packing, site_rows
 from program_logic.privacy import tables
 from program_logic.privacy.tables import Table
 
-KINDS = ("classes", "regression", "multilabel", "ranking", "no rows")
+KINDS = ("classes", "regression", "multilabel", "ranking")
 CLASSES = range(-100, 10_000)  # The labels that can be found without being declared.
 OCTAVES, OCTAVE_OF_ONE = 256, 126
 DROPPED_LABEL_BITS = 8
@@ -46,7 +49,6 @@ def _label_tables(rows: site_rows.SiteRows, sizes: tf.Tensor) -> tuple[Table, Ta
         "regression": highest(~whole, entries.owners) > 0,
         "multilabel": highest(rows.label_count, rows.client) > 1,
         "ranking": clients.usable(rows.clients, [kind == packing.NO_QID for kind in range(3)]),
-        "no rows": tf.equal(sizes, 0),
     }
     kinds = tf.reduce_max([tf.cast(sign, tf.int32) * KINDS.index(kind) for kind, sign in signs.items()], axis=0)
 
@@ -54,7 +56,7 @@ def _label_tables(rows: site_rows.SiteRows, sizes: tf.Tensor) -> tuple[Table, Ta
     held = classes.own_totals(tf.ones_like(classes.amounts))
     bits = tf.cast(tf.bitcast(tf.cast(labels, tf.float32), tf.uint32), tf.int64)
     return (
-        tables.table(kinds, tf.ones_like(sizes)),
+        tables.table(kinds, tf.sign(sizes)),
         tables.table(classes.amounts - CLASSES.start, tf.math.rsqrt(held)),
         tables.table(bits // 2**DROPPED_LABEL_BITS, entries.amounts / entries.own_totals(entries.amounts)),
     )

@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import pathlib
 import pickle
 import shutil
 import signal
@@ -158,3 +159,17 @@ def test_what_would_break_the_guarantee_is_refused_at_no_cost(root, tmp_path, fl
     with pytest.raises(UserError, match=named):
         run([word for word in words(root, tmp_path, flag) if "num_features" not in word])
     assert not (tmp_path / "checkpoints/privacy/ledger.jsonl").read_bytes()
+
+
+def test_the_example_on_the_privacy_page(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "clients").symlink_to(root / "train")
+    page, names = pathlib.Path(__file__).parents[2] / "docs/privacy.md", {}
+    exec(page.read_text().split("```python\n")[1].split("```")[0], names)
+    assert 1.9 < names["spent"]["epsilon"] < 2
+
+
+def test_a_training_file_among_the_test_files_gets_a_warning(root, tmp_path, caplog):
+    with pytest.raises(UserError, match="--dp_epsilon"):
+        run(words(root, tmp_path, f"--test_data={root}/train/000.svm", "--dp_epsilon=1e-9"))
+    assert "are test files too" in caplog.text

@@ -2,12 +2,14 @@ import asyncio
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic import ClientSettings, Model, ModelSpec, ServerSettings, UserError, build_fed_avg, training
+from program_logic.computations.site_update import SiteSums
 from program_logic.privacy.accounting import Budget, Mechanism
 from program_logic.privacy.attempts import Attempts
-from program_logic.privacy.averaging import VOTE_SHARE, PrivateAveraging
+from program_logic.privacy.averaging import VOTE_SHARE, PrivateAveraging, PrivateState
 from program_logic.privacy.sampling import PoissonDataSource
 from program_logic.training_rounds import RoundRunner
 
@@ -97,6 +99,13 @@ def test_the_clip_follows_the_votes_and_their_noise(in_process, process, populat
     assert one_vote > 0
     assert step([*TEXTS, "", "bad"]) == pytest.approx(8 * one_vote, rel=1e-3)
     assert step(TEXTS[:1], noise=1) == pytest.approx(one_vote * (1 - 3 / np.sqrt(VOTE_SHARE)), rel=1e-3)
+
+
+def test_a_fixed_clip_stays_and_leaves_the_whole_budget_to_the_update():
+    state = PrivateState(tf.constant(0.5), tf.ones([3], tf.float64), 0.0)
+    total = SiteSums((tf.constant([1.0, 2.0]),), tf.ones([7], tf.float64))
+    average = PrivateAveraging(3.0, EXPECTED, 0.5, adaptive=False).finish(state, total)
+    assert (average.state.clip, average.update[0].numpy().tolist()) == (0.5, [2.5, 3.5])
 
 
 def test_a_round_without_noise_fails(in_process, process, population_of):

@@ -35,15 +35,15 @@ def test_no_client_moves_a_table_by_more_than_1(in_process, population_of, priva
         found = asyncio.run(tables.collect_tables(population_of(*texts, name=name), computation, [1.0]))
         return [dict(zip(table.keys, table.amounts, strict=True)) for table in found]
 
-    before = sums(others, "others")
+    before = sums([*others, ""], "others")
     many_labels = "".join(f"{label},{label + 1} qid:1 {wide}\n" for label in range(50))
-    for number, text in enumerate([many_labels, "1e300 1:3e38 2:1e-45\n" * 99, "\n", "x y", "1\n", "1 1:1\n"]):
+    for number, text in enumerate([many_labels, "3e38 1:3e38 2:1e-45\n" * 99, "\n", "x y", "1\n", "1 1:1\n"]):
         after = sums([others[0], text, *others[1:]], str(number))
         moves = [
-            np.linalg.norm([new[key] - old.get(key, 0) for key in new]) for old, new in zip(before, after, strict=True)
+            np.linalg.norm([new.get(key, 0) - old.get(key, 0) for key in old | new])
+            for old, new in zip(before, after, strict=True)
         ]
-        assert all(old.keys() <= new.keys() for old, new in zip(before, after, strict=True))
-        assert max(moves) == 1
+        assert max(moves) == (0 if text in ("\n", "x y") else 1)
 
 
 @pytest.mark.parametrize(
@@ -102,3 +102,9 @@ def test_the_fingerprint_follows_the_data_and_not_the_layout(in_process, populat
     texts = "1 1:1\n0 2:1\n", "1 1:1\n0 3:1\n", "1 2:1\n0 1:1\n", "1 1:1\n0 2:2\n", "1 1:1\n1 2:1\n", "1,0 1:1\n2:1\n"
     assert len(set(map(of, texts))) == len(texts)
     assert of(texts[0], sites=1) == of("1.0 1:1 # the same\n0 2:1\n", sites=None)
+
+
+def test_many_bad_files_or_undeclared_labels_get_a_noisy_warning(find, caplog):
+    find([*clients_of(lambda n, _: f"{n % 2} 1:1"), *["unreadable"] * 60], labels=(-1, 1))
+    assert "are empty or cannot be read" in caplog.text
+    assert "of labels are not the model's" in caplog.text
