@@ -15,14 +15,12 @@ _LABEL = "_user_specified_name"
 
 
 def renumber_functions(directory: pathlib.Path) -> None:
-    """Numbers the graph's functions from 0, in the order in which they were traced."""
+    """Numbers the graph's functions from 0, in the order in which the graph refers to them."""
     path = directory / "saved_model.pb"
     saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
     (graph,) = saved.meta_graphs
     functions, objects = graph.graph_def.library.function, graph.object_graph_def
-    numbered = [re.fullmatch(r"(.*)_(\d+)", function.signature.name) for function in functions]
-    traced = sorted((int(name[2]), name[1], name[0]) for name in numbered if name)
-    new = {old: f"{stem}_{number}" for number, (_, stem, old) in enumerate(traced)}
+    new = {old: re.sub(r"_\d+$", f"_{number}", old) for number, old in enumerate(_in_order_of_use(graph))}
 
     _rename_calls(graph.graph_def.node, new)
     for function in functions:
@@ -50,10 +48,30 @@ def renumber_functions(directory: pathlib.Path) -> None:
     (directory / "fingerprint.pb").unlink()  # Optional, and a checksum of the file as it was.
 
 
+def _in_order_of_use(graph: Any) -> list[str]:
+    """The functions' names. The order of tracing would not do: a second export in a process traces only some again."""
+    unseen = {function.signature.name: function for function in graph.graph_def.library.function}
+    saved = [name for node in graph.object_graph_def.nodes for name in node.function.concrete_functions]
+    names, queue = [], [*_callees(graph.graph_def.node), *saved]
+    for name in queue:
+        if name in unseen:
+            names.append(name)
+            queue += _callees(unseen.pop(name).node_def)
+    return [*names, *sorted(unseen)]
+
+
+def _callees(nodes: Iterable[Any]) -> list[str]:
+    return [name for node in nodes for name in (node.op, *(called.name for called in _function_attrs(node)))]
+
+
+def _function_attrs(node: Any) -> list[Any]:
+    values = (node.attr[key] for key in sorted(node.attr))
+    return [called for value in values for called in ((value.func,) if value.HasField("func") else value.list.func)]
+
+
 def _rename_calls(nodes: Iterable[Any], new: dict[str, str]) -> None:
     for node in nodes:
         node.op = new.get(node.op, node.op)
         node.attr.pop("_gradient_op_type", None)  # Numbered too, and names a gradient that is not saved.
-        for value in node.attr.values():
-            for called in (value.func,) if value.HasField("func") else value.list.func:
-                called.name = new.get(called.name, called.name)
+        for called in _function_attrs(node):
+            called.name = new.get(called.name, called.name)

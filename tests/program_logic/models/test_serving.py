@@ -141,11 +141,13 @@ def test_a_model_reads_back_and_a_later_release_has_its_own_weights(configured, 
     assert serving.read_record(folder).features == json.loads(json.dumps(model.features.settings()))
 
 
-def test_equal_weights_give_equal_variable_files(configured, folder, tmp_path):
+def test_equal_weights_give_equal_files_in_a_first_export_and_a_later_one(configured, folder, tmp_path):
     model, weights = configured
-    serving.export_model(tmp_path, Model(model.spec, model.features), weights)
-    for file in (folder / "variables").iterdir():
-        assert file.read_bytes() == (tmp_path / "variables" / file.name).read_bytes()
+    again = Model(model.spec, model.features)
+    for export in tmp_path / "first", tmp_path / "later":
+        serving.export_model(export, again, weights)
+        for file in [folder / "saved_model.pb", *(folder / "variables").iterdir()]:
+            assert file.read_bytes() == (export / file.relative_to(folder)).read_bytes()
 
 
 def test_a_model_holds_no_path_of_this_machine(folder):
