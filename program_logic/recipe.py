@@ -52,7 +52,7 @@ class Recipe:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Recipe":
-        parts = {
+        parts: dict[str, Any] = {
             "spec": model_lib.ModelSpec(**stored["spec"]),
             "client": client_update.ClientSettings(**stored["client"]),
         }

@@ -18,13 +18,11 @@ import tensorflow_federated as tff
 from program.runtimes import graphs, memory, values
 from program.runtimes.values import AtClients, Value
 
-_blocks = tff.framework
-
 
 class Site(Protocol):
     """Where clients run."""
 
-    def call(self, computation: _blocks.CompiledComputation, argument: Value | None) -> Value:
+    def call(self, computation: tff.framework.CompiledComputation, argument: Value | None) -> Value:
         """Runs a TensorFlow computation. The leaves of both values are NumPy values or this site's own handles."""
 
     def fetch(self, value: Value) -> Value:
@@ -37,12 +35,12 @@ class LocalSite:
     def __init__(self) -> None:
         self._graphs: dict[int, tuple[object, graphs.Graph]] = {}
 
-    def graph(self, computation: _blocks.CompiledComputation) -> graphs.Graph:
+    def graph(self, computation: tff.framework.CompiledComputation) -> graphs.Graph:
         if id(computation) not in self._graphs:
             self._graphs.setdefault(id(computation), (computation, graphs.Graph(computation)))
         return self._graphs[id(computation)][1]
 
-    def call(self, computation: _blocks.CompiledComputation, argument: Value | None) -> Value:
+    def call(self, computation: tff.framework.CompiledComputation, argument: Value | None) -> Value:
         return self.graph(computation)(argument)
 
     def fetch(self, value: Value) -> Value:
@@ -67,7 +65,7 @@ class SiteContext(tff.program.FederatedContext):
         self._sites, self._server = sites, LocalSite()
         self._threads = concurrent.futures.ThreadPoolExecutor(max(len(sites) - 1, 1), "site")
         self._programs: dict[int, tuple[object, Callable[[Any], Any]]] = {}
-        self._compiled: dict[bytes, _blocks.CompiledComputation] = {}
+        self._compiled: dict[bytes, tff.framework.CompiledComputation] = {}
         self._slots = itertools.count()
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
@@ -94,29 +92,29 @@ class SiteContext(tff.program.FederatedContext):
 
     def _translate(self, node: Any, scope: dict[str, int]) -> _Expression:
         """Turns a syntax tree into closures, once. A function value is a callable of (argument, place)."""
-        if isinstance(node, _blocks.Reference):
+        if isinstance(node, tff.framework.Reference):
             slot = scope[node.name]
             return lambda bound, _: bound[slot]
-        if isinstance(node, _blocks.Selection):
+        if isinstance(node, tff.framework.Selection):
             source, index = self._translate(node.source, scope), node.as_index()
             return lambda bound, place: source(bound, place)[index]
-        if isinstance(node, _blocks.Struct):
+        if isinstance(node, tff.framework.Struct):
             parts = [self._translate(part, scope) for part in node]
             return lambda bound, place: tuple([part(bound, place) for part in parts])
-        if isinstance(node, _blocks.Call):
+        if isinstance(node, tff.framework.Call):
             function = self._translate(node.function, scope)
             argument = (lambda *_: None) if node.argument is None else self._translate(node.argument, scope)
             return lambda bound, place: function(bound, place)(argument(bound, place), place)
-        if isinstance(node, _blocks.Lambda):
+        if isinstance(node, tff.framework.Lambda):
             slot = next(self._slots)
             body = self._translate(node.result, {**scope, node.parameter_name: slot})
             return lambda bound, _: lambda argument, place: body({**bound, slot: argument}, place)
-        if isinstance(node, _blocks.Block):
+        if isinstance(node, tff.framework.Block):
             return self._translate_block(node, dict(scope))
         constant = self._constant(node)
         return lambda *_: constant
 
-    def _translate_block(self, node: _blocks.Block, scope: dict[str, int]) -> _Expression:
+    def _translate_block(self, node: tff.framework.Block, scope: dict[str, int]) -> _Expression:
         steps = []
         for name, local in node.locals:
             steps.append((next(self._slots), self._translate(local, scope)))
@@ -131,13 +129,13 @@ class SiteContext(tff.program.FederatedContext):
         return run
 
     def _constant(self, node: Any) -> Value:
-        if isinstance(node, _blocks.CompiledComputation):
+        if isinstance(node, tff.framework.CompiledComputation):
             # One object for equal computations, so that sites can keep what they know of each by its identity.
             shared = self._compiled.setdefault(node.proto.SerializeToString(deterministic=True), node)
             return lambda argument, place: place.site.call(shared, argument)
-        if isinstance(node, _blocks.Literal):
+        if isinstance(node, tff.framework.Literal):
             return values.importer(node.type_signature)(node.value, set())
-        if isinstance(node, _blocks.Intrinsic):
+        if isinstance(node, tff.framework.Intrinsic):
             return self._intrinsic(node.uri, node.type_signature.parameter)
         raise NotImplementedError(f"This runtime cannot run {type(node).__name__} nodes.")
 

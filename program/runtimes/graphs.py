@@ -58,7 +58,8 @@ class Graph:
 
     @functools.cached_property
     def _callables(self) -> tuple[Callable[..., Any] | None, Callable[..., Any], Callable[[Iterator[Any]], Any]]:
-        proto, feeds, fetches, datasets = self._proto, [], [], {}
+        proto, fetches, datasets = self._proto, [], {}
+        feeds: list[str] = []
         with tf.Graph().as_default() as graph:
             for binding in _leaves(proto.parameter):
                 if binding.HasField("sequence"):

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import tensorflow as tf
 import tensorflow_federated as tff
 
 _stock = tff.learning.optimizers
+Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
 
 # Each takes a rate and an epsilon: the size of update below which an adaptive optimizer stops magnifying it.
-OPTIMIZERS: dict[str, Callable[[float, float], _stock.Optimizer]] = {
+OPTIMIZERS: dict[str, Callable[[float, float], Optimizer]] = {
     "sgd": lambda rate, _: _stock.build_sgdm(rate),
     "sgdm": lambda rate, _: _stock.build_sgdm(rate, momentum=0.9),
     "adam": lambda rate, epsilon: _stock.build_adam(rate, beta_2=0.99, epsilon=epsilon),
@@ -30,7 +31,7 @@ OPTIMIZERS: dict[str, Callable[[float, float], _stock.Optimizer]] = {
 class ServerSettings:
     """The server's optimizer. With `cosine_rounds`, its steps shrink along half a cosine over that many rounds."""
 
-    optimizer: _stock.Optimizer
+    optimizer: Optimizer
     cosine_rounds: int | None = None
 
 

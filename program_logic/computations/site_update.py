@@ -47,8 +47,8 @@ def train_site(
     count, kept = tf.size(usable), tf.cast(usable, tf.int32)
     seeds = _hash(sizes[packing.DIGEST], *(tf.fill([count], part) for part in tf.unstack(seed)))
     order_starts = tf.cumsum(sizes[packing.ROWS], exclusive=True)
-    plan = client_update.Client(
-        sizes[packing.ROWS] * kept, sizes[packing.COLUMNS] * kept, *clients.starts(), order_starts, seeds
+    plan = client_update.Client._make(
+        [sizes[packing.ROWS] * kept, sizes[packing.COLUMNS] * kept, *clients.starts(), order_starts, seeds]
     )
     order = _training_order(model, settings, walk, clients, seeds)
 

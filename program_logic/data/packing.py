@@ -91,14 +91,8 @@ def pack_client(contents: tf.Tensor, read_fault: tf.Tensor, features: features_l
         tf.concat([[own], tf.gather(tf.reshape(part, [-1]), first * 2 + [0, 1])], axis=0)
         for own, part in zip(fault, whole[6:], strict=True)
     )
-    return Clients(
-        *(tf.expand_dims(part, 0) for part in (header, tf.zeros([DIGEST], tf.int32), lines, causes)),
-        rows,
-        labels,
-        columns,
-        tf.reshape(slots, [-1, CHUNK]),
-        values,
-    )
+    short = [tf.expand_dims(part, 0) for part in (header, tf.zeros([DIGEST], tf.int32), lines, causes)]
+    return Clients._make([*short, rows, labels, columns, tf.reshape(slots, [-1, CHUNK]), values])
 
 
 def _pack_piece(rows: decoding.Rows) -> _Piece:

@@ -76,14 +76,8 @@ def test_plain_flags_give_textbook_fed_avg(train, deal):
     data, _ = deal(x, y)
     folder = train(
         data,
-        *[
-            "--model=linear",
-            "--client_epochs=1",
-            "--client_batch_size=32",
-            "--client_learning_rate=0.5",
-            "--noshuffle",
-            "--l2=0",
-        ],
+        *["--model=linear", "--client_epochs=1", "--client_batch_size=32", "--client_learning_rate=0.5"],
+        *["--noshuffle", "--l2=0"],
         *["--server_optimizer=sgd", "--server_learning_rate=1", "--server_schedule=constant", "--feature_scaling=none"],
         "--total_rounds=12",
     )

@@ -108,7 +108,9 @@ def test_evaluation_both_signatures_and_predict_give_the_same_scores(run, pytest
     table = list(csv.DictReader((folder / "new" / "scores.csv").read_text().splitlines()))
     assert [row["ticket"] for row in table] == [row["ticket"] for row in rows]
     assert [float(row["prediction"]) for row in table] == by_line["prediction"]
-    assert np.float32([[row[f"score_{label}"] for label in range(3)] for row in table]).tolist() == by_line["scores"]
+    # The commands turn oneDNN off, and its softmax rounds the last bits differently.
+    written = np.float32([[row[f"score_{label}"] for label in range(3)] for row in table])
+    np.testing.assert_allclose(written, by_line["scores"], rtol=1e-6)
 
     labels = [row["label"] for row in rows]
     assert evaluated["loss"] == pytest.approx(metrics.log_loss(labels, np.float32(by_line["scores"])), rel=1e-5)
