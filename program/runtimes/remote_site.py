@@ -35,13 +35,14 @@ class Handle:
 
 def handles(root: RemoteValue) -> Value:
     """`root` as nested tuples of handles. This costs no message: parts are selected when they are used."""
+    return _nested(root, root.type_signature, ())
 
-    def nest(value_type: tff.Type, path: tuple[int, ...]) -> Value:
-        if isinstance(value_type, tff.StructType):
-            return tuple(nest(element, (*path, i)) for i, element in enumerate(value_type))
-        return Handle(root, path)
 
-    return nest(root.type_signature, ())
+def _nested(root: RemoteValue, value_type: tff.Type, path: tuple[int, ...]) -> Value:
+    # Not a closure: one that calls itself is a cycle, and would keep `root` on the worker until a collection.
+    if isinstance(value_type, tff.StructType):
+        return tuple(_nested(root, element, (*path, i)) for i, element in enumerate(value_type))
+    return Handle(root, path)
 
 
 class RemoteSite:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import gc
 import os
 import traceback
 
@@ -183,7 +184,9 @@ def test_only_sums_leave_a_site_and_nothing_is_sent_twice(root, bubblewrap, buil
     assert later.sent < 5000 < first.sent / 10
 
 
-def test_the_workers_memory_stays_flat(root, bubblewrap, build_process, train):
+def test_the_workers_memory_stays_flat(root, bubblewrap, build_process, train, request):
+    gc.disable()  # The commands collect rarely, and the collector cannot see what a handle holds on the worker.
+    request.addfinalizer(gc.enable)
     listed, process = list_clients(root / "all"), build_process(width=500_000)
     with remote.local_worker(listed, sites=2) as runtime:
 
