@@ -1,10 +1,12 @@
 """Times the library's calls and the released model's signatures, on small and large inputs and on one core."""
 
 import os
+import warnings
 
 # TensorFlow and the embedded runtime size their pools of threads by this.
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+warnings.simplefilter("ignore")
 
 import asyncio
 import functools
@@ -81,9 +83,9 @@ def signatures(setting: Setting) -> Iterator[Row]:
         served = tf.saved_model.load(folder)
     for count in _BATCHES:
         lines = _lines(setting, count)
-        inputs = {"serving_default": lines, "serving_tfrecord": list(map(_example, lines))}
-        for name, batch in inputs.items():
-            call = functools.partial(served.signatures[name], tf.constant(batch))
+        inputs = {"serving_default": ("lines", lines), "serving_tfrecord": ("protos", list(map(_example, lines)))}
+        for name, (argument, batch) in inputs.items():
+            call = functools.partial(served.signatures[name], **{argument: tf.constant(batch)})
             yield f"`{name}`", f"rows of text: {count:,}", _ms(setting, call), ""
 
 

@@ -12,7 +12,7 @@ from program import ledger, preparation
 from program.outputs.folder import OutputFolder
 from program.regime import Regime
 from program.settings import Settings
-from program_logic import errors, profiles, recipe, training_rounds
+from program_logic import profiles, recipe, training_rounds
 from program_logic.computations import averaging, clients, fed_avg
 from program_logic.data.population import Client
 from program_logic.data.source import SvmlightDataSource
@@ -27,10 +27,6 @@ def choose_regime(
     flags = settings.privacy
     if flags.dp_epsilon is None or flags.dp_delta is None:
         return Regime(settings, source)
-    if settings.rounds.update_dtype != "float32":
-        raise errors.UserError(
-            "A private run needs --update_dtype=float32: a rounded sum can move by more than one client's clip."
-        )
     if _files(source.clients) & _files(test):
         log.warning("Warning: some training files are test files too. Test metrics are exact, and give those away.")
     budget = accounting.Budget(flags.dp_epsilon, flags.dp_delta)

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -7,13 +8,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 @pytest.fixture(scope="session")
 def shared_context():
-    import tensorflow_federated as tff
-
     from program.runtimes.embedded import EmbeddedContext
 
-    context = EmbeddedContext(sites=2)
-    yield context
-    tff.framework.set_default_context(context)  # Dropped only at exit, TFF's own default context prints an error.
+    return EmbeddedContext(sites=2)
 
 
 @pytest.fixture
@@ -61,3 +58,9 @@ def as_svmlight():
         return "".join(lines)
 
     return text
+
+
+def pytest_unconfigure():
+    """Drops TFF's own default context, which prints an error if it lives until the exit."""
+    if tff := sys.modules.get("tensorflow_federated"):
+        tff.test.set_no_default_context()

@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 import tensorflow_federated as tff
 
-from program.runtimes import graphs, memory, values
+from program.runtimes import allocator, graphs, values
 from program.runtimes.values import AtClients, Value
 
 
@@ -202,7 +202,7 @@ def _sum(parts: Sequence[Value], type_spec: tff.Type) -> Value:
         return parts[0] if parts else np.zeros(type_spec.shape, type_spec.dtype)
     first = np.asarray(parts[0])
     if first.nbytes > 2**24:
-        memory.reuse_huge_buffers()
+        allocator.reuse_huge_buffers()
     total = values.aligned_empty(first.shape, first.dtype) if first.size > 4096 else np.empty_like(first)
     with np.errstate(all="ignore"):  # A round that overflows is caught by its result.
         np.add(first, parts[1], out=total)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow_federated as tff
 
-from program.runtimes import allocator, client_cache, context, graphs, memory
+from program.runtimes import allocator, client_cache, context, graphs
 from program.runtimes.values import Value
 from program_logic.computations import clients
 from program_logic.data import files, packing
@@ -91,5 +91,5 @@ class _EmbeddedSite:
 
 def _parse(pack: graphs.Graph, path: bytes) -> packing.Clients:
     contents, cause = files.read_in_process(os.fsdecode(path))
-    with memory.returning_freed_memory() if len(contents) > _LARGE_FILE_BYTES else contextlib.nullcontext():
+    with allocator.returning_freed_memory() if len(contents) > _LARGE_FILE_BYTES else contextlib.nullcontext():
         return packing.Clients(*pack((np.array([contents], object), np.array([cause.encode()], object))))

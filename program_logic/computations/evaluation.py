@@ -24,10 +24,9 @@ def score_site(model: model_lib.Model, weights: model_lib.Weights, data: packing
     """The metrics' sums over the `usable` clients."""
     rows = site_rows.site_rows(data, usable)
 
-    def add_block(x: tf.SparseTensor, blocks: tf.Tensor) -> tf.Tensor:
-        row, position = tf.unstack(x.indices, axis=1)
-        indices = tf.stack([row, tf.cast(tf.gather(rows.columns, position), tf.int64)], axis=1)
-        return segments.append(blocks, model.logits(weights, tf.SparseTensor(indices, x.values, x.dense_shape)))
+    def add_block(block: site_rows.Block, blocks: tf.Tensor) -> tf.Tensor:
+        columns = tf.gather(rows.columns, block.positions)
+        return segments.append(blocks, model.logits(weights, block.row_count, block.rows, columns, block.values))
 
     blocks = rows.fold_blocks(add_block, segments.empty_list(tf.float32))
     logits = segments.concatenate(blocks, tf.float32, (model.task.outputs,))

@@ -69,10 +69,10 @@ def tally_site(paths: tf.Tensor, clients: packing.Clients, kinds: tf.Tensor) -> 
     rows = site_rows.site_rows(clients, usable)
     labels, size = rows.flat_labels(), tf.size(rows.columns)
 
-    def add_block(x: tf.SparseTensor, so_far: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
-        at, magnitudes = tf.gather(x.indices, 1, axis=1), tf.abs(x.values)
+    def add_block(block: site_rows.Block, so_far: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+        at, magnitudes = tf.reshape(block.positions, [-1]), tf.abs(tf.reshape(block.values, [-1]))
         counts, squares = (
-            tf.raw_ops.DenseBincount(input=at, size=tf.cast(size, tf.int64), weights=tf.cast(part, tf.float64))
+            tf.raw_ops.DenseBincount(input=at, size=size, weights=tf.cast(part, tf.float64))
             for part in (magnitudes > 0, tf.square(tf.cast(magnitudes, tf.float64)))
         )
         peaks = tf.math.unsorted_segment_max(magnitudes, at, size)

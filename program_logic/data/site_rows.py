@@ -12,6 +12,15 @@ T = TypeVar("T")
 _BLOCK_CHUNKS = 2**15  # Unpacking takes about 40 bytes an entry, so it is done this many chunks at a time.
 
 
+class Block(NamedTuple):
+    """Consecutive rows, as their chunks. It holds the zeros that pad each row."""
+
+    row_count: tf.Tensor
+    rows: tf.Tensor  # int32[chunks, 1], from 0
+    positions: tf.Tensor  # int32[chunks, CHUNK], in `SiteRows.columns`
+    values: tf.Tensor  # float32[chunks, CHUNK]
+
+
 class SiteRows(NamedTuple):
     """The rows of a site's usable clients, client by client. All but `clients` and `columns` are int32[rows]."""
 
@@ -29,31 +38,25 @@ class SiteRows(NamedTuple):
         """float64: every row's labels, end to end."""
         return tf.gather(self.clients.labels, segments.ranges(self.first_label, self.first_label + self.label_count))
 
-    def fold_blocks(self, body: Callable[[tf.SparseTensor, T], T], carry: T) -> T:
-        """Folds `body(x, carry)` over consecutive blocks of rows, at least one.
-
-        The columns of `x` are positions in `self.columns`. It holds the zeros that pad each row.
-        """
+    def fold_blocks(self, body: Callable[[Block, T], T], carry: T) -> T:
+        """Folds `body(block, carry)` over all rows, in at least one block."""
         # A body may do work for every column, which a longer block then pays for.
         ends, block = tf.cumsum(self.chunk_count), tf.maximum(_BLOCK_CHUNKS, tf.size(self.columns) // packing.CHUNK)
 
         def step(start: tf.Tensor, _: tf.Tensor, carry: T) -> tuple[tf.Tensor, tf.Tensor, T]:
             budget = tf.reduce_sum(ends[start : start + 1], keepdims=True) + block
             stop = tf.squeeze(tf.searchsorted(ends, budget, side="right"))
-            return stop, stop < tf.size(ends), body(self._matrix(start, stop), carry)
+            return stop, stop < tf.size(ends), body(self._block(start, stop), carry)
 
         return tf.while_loop(lambda _, more, __: more, step, (0, True, carry), parallel_iterations=1)[2]
 
-    def _matrix(self, start: tf.Tensor, stop: tf.Tensor) -> tf.SparseTensor:
+    def _block(self, start: tf.Tensor, stop: tf.Tensor) -> Block:
         first, count, offsets = (
             tf.slice(part, [start], [stop - start]) for part in (self.first_chunk, self.chunk_count, self.first_column)
         )
         chunks, rows = segments.ranges(first, first + count), tf.expand_dims(segments.owners(count), 1)
         positions = tf.gather(self.clients.slots, chunks) + tf.gather(offsets, rows)
-        indices = tf.reshape(tf.stack([tf.tile(rows, [1, packing.CHUNK]), positions], axis=2), [-1, 2])
-        values = tf.reshape(tf.gather(self.clients.values, chunks), [-1])
-        shape = tf.stack([stop - start, tf.size(self.columns)])
-        return tf.SparseTensor(tf.cast(indices, tf.int64), values, tf.cast(shape, tf.int64))
+        return Block(stop - start, rows, positions, tf.gather(self.clients.values, chunks))
 
 
 def site_rows(clients: packing.Clients, usable: tf.Tensor) -> SiteRows:

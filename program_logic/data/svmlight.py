@@ -47,17 +47,13 @@ def read_svmlight(
     """Reads a file into what `decode_libsvm` gives. It may be packed with gzip or, if run eagerly, bzip2 or xz."""
     path = tf.convert_to_tensor(path if tf.is_tensor(path) else os.fsencode(path), tf.string)
     if tf.executing_eagerly():
-        contents, file_fault = _read_eagerly(os.fsdecode(path.numpy()))
+        contents, cause = files.read_in_process(os.fsdecode(path.numpy()))
     else:
-        contents, file_fault = files.read_file(path)
-    parts, fault = _text_decoder(DecodeOptions(int(num_features), repeated_indices), multilabel)(contents)
-    return _examples(_checked(path, parts, decoding.first_fault(file_fault, fault)), num_features, multilabel)
-
-
-def _read_eagerly(path: str) -> tuple[tf.Tensor, Fault]:
-    contents, cause = files.read_in_process(path)
+        contents, (_, cause) = files.read_file(path)
     # Converting bare bytes copies them four times; in a list, once.
-    return tf.squeeze(tf.constant([contents])), decoding.no_fault()._replace(cause=tf.constant(cause))
+    text = tf.convert_to_tensor([contents, cause], tf.string)
+    parts, fault = _text_decoder(DecodeOptions(int(num_features), repeated_indices), multilabel)(text)
+    return _examples(_checked(path, parts, fault), num_features, multilabel)
 
 
 @functools.lru_cache(maxsize=32)
@@ -66,16 +62,18 @@ def _line_decoder(options: DecodeOptions, multilabel: bool) -> Callable[[tf.Tens
     def decode(lines: tf.Tensor) -> tuple[_Parts, Fault]:
         rows, fault = decoding.decode_lines(lines, options)
         parts, label_fault = _parts(rows, multilabel)
-        return parts, decoding.first_fault(fault, label_fault)
+        return _with_cells(parts), decoding.first_fault(fault, label_fault)
 
     return decode
 
 
 @functools.lru_cache(maxsize=32)
 def _text_decoder(options: DecodeOptions, multilabel: bool) -> Callable[[tf.Tensor], tuple[_Parts, Fault]]:
-    @tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
-    def decode(contents: tf.Tensor) -> tuple[_Parts, Fault]:
-        return decoding.decode_text(contents, options, lambda rows: _parts(rows, multilabel))
+    @tf.function(input_signature=[tf.TensorSpec([2], tf.string)], autograph=False)
+    def decode(text: tf.Tensor) -> tuple[_Parts, Fault]:
+        contents, read_fault = tf.unstack(text)
+        parts, fault = decoding.decode_text(contents, options, lambda rows: _parts(rows, multilabel))
+        return _with_cells(parts), decoding.first_fault(decoding.no_fault()._replace(cause=read_fault), fault)
 
     return decode
 
@@ -83,6 +81,13 @@ def _text_decoder(options: DecodeOptions, multilabel: bool) -> Callable[[tf.Tens
 def _parts(rows: Rows, multilabel: bool) -> tuple[_Parts, Fault]:
     parts = rows.indices, rows.values, rows.row_lengths, rows.labels, rows.label_counts
     return parts, decoding.no_fault() if multilabel else decoding.label_faults(rows)
+
+
+def _with_cells(parts: _Parts) -> _Parts:
+    """Puts (row, index) pairs and the number of rows in place of the indices and the rows' lengths."""
+    indices, values, row_lengths, *labels = parts
+    cells = tf.stack([tf.cast(segments.owners(row_lengths), tf.int64), indices], axis=1)
+    return cells, values, tf.size(row_lengths, tf.int64), *labels
 
 
 def _checked(path: tf.Tensor | str, parts: _Parts, fault: Fault) -> _Parts:
@@ -95,9 +100,9 @@ def _checked(path: tf.Tensor | str, parts: _Parts, fault: Fault) -> _Parts:
 
 
 def _examples(parts: _Parts, num_features: int, multilabel: bool) -> _Examples:
-    indices, values, row_lengths, labels, label_counts = parts
-    row_ids = tf.cast(segments.owners(row_lengths), tf.int64)
-    shape = [tf.size(row_lengths, tf.int64), num_features + 1]
+    cells, values, row_count, labels, label_counts = parts
     if multilabel:
         labels = tf.RaggedTensor.from_row_lengths(labels, tf.cast(label_counts, tf.int64), validate=False)
-    return {"x": tf.SparseTensor(tf.stack([row_ids, indices], axis=1), values, shape), "y": labels}
+    # Each eager op costs as much as decoding a few kilobytes.
+    shape = [row_count.numpy() if tf.executing_eagerly() else row_count, num_features + 1]
+    return {"x": tf.SparseTensor(cells, values, shape), "y": labels}

@@ -117,21 +117,22 @@ class Model:
         trainable, frozen = self.head.initial_weights(rng)
         return Weights((table, bias, *trainable), (scale.astype(np.float32), *frozen))
 
-    def logits(self, weights: Weights, x: tf.SparseTensor) -> tf.Tensor:
-        """[rows, outputs] for `x`, [rows, any width], in any order. Columns past the table are ignored."""
-        (table, bias, *trainable), (scale, *frozen) = weights
-        known = x.indices[:, 1] < self.spec.width
-        indices, values = tf.cond(
-            tf.reduce_all(known),
-            lambda: (x.indices, x.values),
-            lambda: (tf.boolean_mask(x.indices, known), tf.boolean_mask(x.values, known)),
-        )
-        if self.spec.scaled:
-            values *= tf.gather(scale, indices[:, 1])
-        x = tf.SparseTensor(indices, values, [x.dense_shape[0], self.spec.width])
-        hidden = tf.sparse.sparse_dense_matmul(x, tf.convert_to_tensor(table)) + bias
-        return self.head(tf.ensure_shape(hidden, [None, self.spec.units]), trainable, frozen, None)
+    def logits(
+        self, weights: Weights, row_count: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor, values: tf.Tensor
+    ) -> tf.Tensor:
+        """[row_count, outputs] for sparse entries in any order. Columns past the table are ignored.
 
-    def predict(self, weights: Weights, x: tf.SparseTensor) -> dict[str, tf.Tensor]:
-        """`prediction` and `scores` for each row of `x`."""
-        return self.task.predict(self.logits(weights, x))
+        `columns` and `values` have one shape, to which `rows` broadcasts.
+        """
+        (table, bias, *trainable), (scale, *frozen) = weights
+        values *= tf.cast(columns < self.spec.width, tf.float32)
+        columns = tf.cast(tf.minimum(columns, self.spec.width - 1), tf.int64)
+        if self.spec.scaled:
+            values *= tf.gather(scale, columns)
+        # Little-endian halves make the pairs (row, column) several times as fast as `tf.stack` does.
+        cells = tf.bitcast(tf.reshape(columns * 2**32 + tf.cast(rows, tf.int64), [-1]), tf.int32)
+        shape = [tf.cast(row_count, tf.int64), self.spec.width]
+        hidden = bias + tf.raw_ops.SparseTensorDenseMatMul(
+            a_indices=cells, a_values=tf.reshape(values, [-1]), a_shape=shape, b=table
+        )
+        return self.head(tf.ensure_shape(hidden, [None, self.spec.units]), trainable, frozen, None)

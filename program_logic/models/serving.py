@@ -90,10 +90,8 @@ def _score(
     if not model.features.hash_buckets:  # An index from 2**63 up is negative here.
         given = given._replace(keys=tf.where(given.keys < 0, _UNSEEN_INDEX, tf.minimum(given.keys, _UNSEEN_INDEX)))
     columns, fault = model.features.columns(given, values, lines)
-    cells = tf.stack([columns.owners(), columns.keys], axis=1)
-    outputs = model.predict(
-        weights, tf.SparseTensor(cells, columns.values, [tf.size(lines, tf.int64), model.spec.width])
-    )
+    logits = model.logits(weights, tf.size(lines), columns.owners(), columns.keys, columns.values)
+    outputs = model.task.predict(logits)
     overflows = ~tf.reduce_all(tf.math.is_finite(outputs["scores"]), axis=1)
     return outputs, first_fault(fault, fields.fault_where(overflows, lines, "the values are too large to score"))
 

@@ -1,12 +1,12 @@
 """The hooks that make `train_model` charge for every attempt at a round, and never use noise twice."""
 
-import hashlib
 from typing import Any
 
 import attrs
 import numpy as np
 import tensorflow_federated as tff
 import tree
+import xxhash
 
 from program_logic import errors, training, training_rounds
 from program_logic.privacy import accounting
@@ -86,8 +86,8 @@ class Attempts:
 
 
 def digest(*values: Any) -> str:
-    """A hash of all the bits of nested arrays."""
-    running = hashlib.sha256()
+    """A hash of all the bits of nested arrays. It only tells them apart: the ledger hides it under its secret."""
+    running = xxhash.xxh3_128()
     for leaf in tree.flatten(values):
         running.update(np.ascontiguousarray(leaf).data)
     return running.hexdigest()

@@ -75,9 +75,9 @@ def column_entries(rows: site_rows.SiteRows, term: Callable[[tf.Tensor], tf.Tens
     size = tf.size(rows.columns)
     reduce, combine = (tf.math.unsorted_segment_max, tf.maximum) if peak else (tf.math.unsorted_segment_sum, tf.add)
 
-    def add_block(x: tf.SparseTensor, so_far: tf.Tensor) -> tf.Tensor:
-        terms = term(tf.cast(x.values, tf.float64))
-        return tf.reshape(combine(so_far, reduce(terms, tf.gather(x.indices, 1, axis=1), size)), [-1])
+    def add_block(block: site_rows.Block, so_far: tf.Tensor) -> tf.Tensor:
+        terms = term(tf.cast(block.values, tf.float64))
+        return tf.reshape(combine(so_far, reduce(terms, block.positions, size)), [-1])
 
     owners = segments.owners(tf.gather(rows.clients.headers, packing.COLUMNS, axis=1))
     return Entries(owners, tf.cast(rows.columns, tf.int64), rows.fold_blocks(add_block, tf.zeros([size], tf.float64)))
