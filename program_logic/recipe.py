@@ -90,8 +90,12 @@ def choose_recipe(profile: profiles.Profile, tuning: Tuning | None = None) -> Re
 
 
 def initial_weights(model: model_lib.Model, profile: profiles.Profile, seed: int = 0) -> model_lib.Weights:
-    """Hidden units start with a variance of about 1/4, and take nothing from a column that no client holds."""
-    spread = 0.5 / math.sqrt(profile.row_square + 1)
+    """Hidden units start with a variance of at most 1, and take nothing from a column that no client holds.
+
+    The more columns, the smaller their weights: a rare column keeps most of its random start, as noise.
+    """
+    columns = profile.spec.width if profile.used is None else profile.used.sum()
+    spread = 1 / math.sqrt(max(columns, profile.row_square + 1))
     return model.initial_weights(
         seed, profile.scale, spread if profile.used is None else profile.used * np.float32(spread)
     )

@@ -1,8 +1,8 @@
 """The runtimes on TFF's workers, against the embedded one."""
 
 import contextlib
-import gzip
 import gc
+import gzip
 import os
 import traceback
 
