@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -61,8 +62,9 @@ def showing_progress(done_rounds: int, total_rounds: int) -> Iterator[Progress]:
         return
     from tqdm.contrib.logging import logging_redirect_tqdm
 
+    columns, lines = shutil.get_terminal_size()  # tqdm would draw nothing on a terminal that has no size set.
     with (
         logging_redirect_tqdm([log]),
-        tqdm.tqdm(initial=done_rounds, total=total_rounds, bar_format=_BAR, dynamic_ncols=True) as bar,
+        tqdm.tqdm(initial=done_rounds, total=total_rounds, bar_format=_BAR, ncols=columns - 1, nrows=lines) as bar,
     ):
         yield Progress(total_rounds, bar)
