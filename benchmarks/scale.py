@@ -1,15 +1,18 @@
 """How start-up, time and memory grow with the population, the cohort, the width, the rounds and a client's size."""
 
+import functools
 import pathlib
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from benchmarks import measure, script, workloads
 from benchmarks.script import Row, Setting, cell
 
+T = TypeVar("T")
 _PLAIN = measure.PLAIN_FED_AVG
 
 
@@ -21,17 +24,24 @@ def _excess(what: str, base: float, scaled: float, limit: object = "") -> Row:
     return what, base, scaled, f"{scaled - base:+.1f}", limit and f"+{cell(limit)}"
 
 
+def _median(run: Callable[[], T], key: Callable[[T], float]) -> T:
+    """The middle one of three runs, for the figures that are a small difference between two large ones."""
+    return sorted((run() for _ in range(3)), key=key)[1]
+
+
 def _beyond(baseline: measure.Training, done: measure.Training) -> float:
     """Seconds to the first round, less those of a run that has next to nothing to read."""
     return done.marks[0].seconds - baseline.marks[0].seconds
 
 
 def startup(setting: Setting) -> Iterator[Row]:
-    start = time.time()
-    printed = measure.run([sys.executable, "-c", "import time, tensorflow_federated; print('at', time.time())"]).output
-    imported = float(printed.rpartition("at ")[2].split()[0]) - start
-    demo = measure.train(total_rounds=1)
-    yield _excess("Seconds to import TFF, and to the demo's first round", imported, demo.marks[0].seconds, 2)
+    def run() -> tuple[float, float]:
+        start, code = time.time(), "import time, tensorflow_federated; print('at', time.time())"
+        imported = float(measure.run([sys.executable, "-c", code]).output.rpartition("at ")[2].split()[0]) - start
+        return imported, measure.train(total_rounds=1).marks[0].seconds
+
+    times = _median(run, lambda pair: pair[1] - pair[0])
+    yield _excess("Seconds to import TFF, and to the demo's first round", *times, 2)
     with tempfile.TemporaryDirectory() as folder:
         job = setting.job("text", 0, **_PLAIN)
         new, resumed = (measure.train(pathlib.Path(folder), **job | {"total_rounds": n}) for n in (1, 2))
@@ -73,7 +83,10 @@ def memory(setting: Setting) -> Iterator[Row]:
 def cache(setting: Setting) -> Iterator[Row]:
     job = setting.job("text", 20, **_PLAIN)
     tenth = round(sum(path.stat().st_size for path in (setting.workload("text") / "train").iterdir()) / 10 / 2**20)
-    none, small, default = (measure.train(**job, **flags) for flags in ({"cache_mb": 0}, {"cache_mb": tenth}, {}))
+    none, small, default = (
+        _median(functools.partial(measure.train, **job, **flags), lambda done: done.process.peak_mb)
+        for flags in ({"cache_mb": 0}, {"cache_mb": tenth}, {})
+    )
     peaks = [done.process.peak_mb for done in (none, small, default)]
     yield _excess(f"Peak MB on text: no cache, and {tenth} MiB (a tenth of the data)", *peaks[:2], tenth * 2**20 / 1e6)
     yield _excess("Peak MB on text: no cache, and the default", peaks[0], peaks[2])
@@ -92,8 +105,9 @@ def skew(setting: Setting) -> Iterator[Row]:
             copies = [pathlib.Path(shutil.copy(client, data)) for client in clients[:100]]
             copies[0].write_bytes(copies[0].read_bytes() + added)
             job = setting.job("text", 300, train_data=data, **_PLAIN)
-            done = measure.train(environment={"XLA_FLAGS": f"--xla_dump_to={dump}"}, **job)
+            measure.train(environment={"XLA_FLAGS": f"--xla_dump_to={dump}"}, **job)
             compilations = len(list(pathlib.Path(dump).glob("*.before_optimizations.txt")))
+            done = _median(lambda: measure.train(**job), lambda done: done.round_ms)
             return done.round_ms, compilations, sum(copy.read_bytes().count(b":") for copy in copies)
 
     even_ms, even_compilations, even_nonzeros = run(b"")
@@ -108,11 +122,11 @@ def large_client(setting: Setting) -> Iterator[Row]:
     def run(megabytes: float) -> measure.Process:
         with tempfile.TemporaryDirectory() as folder:
             path = workloads.concatenate(setting.workload("text"), pathlib.Path(folder, "all.svm"), megabytes * 1e6)
-            return measure.train(train_data=path, total_rounds=3).process
+            return _median(lambda: measure.train(train_data=path).process, lambda done: done.seconds)
 
     baseline, small, large = map(run, (0.1, 20, 200))
     times = (done.seconds - baseline.seconds for done in (small, large))
-    yield _ratio("Seconds above a tiny client's, 3 rounds: one client of 20 and of 200 MB", *times, 10)
+    yield _ratio("Seconds above a tiny client's, 200 rounds: one client of 20 and of 200 MB", *times, 10)
     for size, done in ((20, small), (200, large)):
         yield _ratio("MB of one client, and peak MB above a tiny client's", size, done.peak_mb - baseline.peak_mb, 6)
 

@@ -1,4 +1,6 @@
 import os
+import re
+import shlex
 import sys
 
 import pytest
@@ -58,6 +60,21 @@ def as_svmlight():
         return "".join(lines)
 
     return text
+
+
+@pytest.fixture
+def shown_commands(pytestconfig, tmp_path, monkeypatch):
+    """The commands of a page's shell blocks, as argument lists for this Python, to be run in `tmp_path`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
+    programs = {"python": [sys.executable], "./run": [sys.executable, "-m", "program"]}
+
+    def find(page):
+        blocks = re.findall(r"```sh\n(.*?)```", (pytestconfig.rootpath / page).read_text(), re.DOTALL)
+        lines = (shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines())
+        return [[*programs[first], *rest] for first, *rest in lines if first in programs]
+
+    return find
 
 
 def pytest_unconfigure():
