@@ -12,24 +12,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from absl import flags
+import attrs
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from program import cli
+from program import cli, flags
 from program.runtimes import tls
 from program_logic import errors
 
-FLAGS = flags.FlagValues()
-_OUTPUT_DIR = flags.DEFINE_string("output_dir", None, "Where to write the certificates.", flag_values=FLAGS)
-_SITES = flags.DEFINE_list("sites", [], "The sites' names, as --workers will give them.", flag_values=FLAGS)
-_DAYS = flags.DEFINE_integer(
-    "days", 365, "How long the coordinator's and sites' certificates last.", 1, 3650, flag_values=FLAGS
-)
-
 _AUTHORITY_DAYS = 7300
+
+
+@attrs.frozen
+class Options:
+    output_dir: str | None = flags.path("Where to write the certificates.")
+    sites: str | None = flags.text(None, "The sites' names, as --workers will give them, with commas between.")
+    days: int = flags.integer(365, "How long the coordinator's and sites' certificates last.", most=3650)
 
 
 class _Identity(NamedTuple):
@@ -111,15 +111,16 @@ def _read(folder: Path) -> _Identity:
     return _Identity(certificate, key)
 
 
-def _make() -> None:
-    if not _OUTPUT_DIR.value or not _SITES.value:
+def _make(options: Options) -> None:
+    if not options.output_dir or not options.sites:
         raise errors.UserError("give --output_dir=DIR and --sites=NAME,NAME,...")
-    written = make_certificates(Path(_OUTPUT_DIR.value), _SITES.value, _DAYS.value)
+    sites = [site.strip() for site in options.sites.split(",")]
+    written = make_certificates(Path(options.output_dir), sites, options.days)
     print("\n".join(f"Wrote {folder}" for folder in written) or "Every certificate is there already.")
 
 
 def main() -> None:
-    cli.run(_make, FLAGS, __doc__)
+    cli.run(Options, _make, __doc__)
 
 
 if __name__ == "__main__":

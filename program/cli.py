@@ -6,20 +6,23 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
-from absl import flags
+from absl import flags as absl_flags
 
+from program import flags
 from program_logic import errors
 
 log = logging.getLogger("fedlight")
+T = TypeVar("T")
 
 
-def run(command: Callable[[], None], flag_values: flags.FlagValues, usage: str) -> NoReturn:
-    """Parses `sys.argv` into `flag_values`, runs `command` and exits.
+def run(options: type[T], command: Callable[[T], None], usage: str) -> NoReturn:
+    """Parses `sys.argv` into the class `options`, whose fields are flags, gives that to `command` and exits.
 
     Commands import TensorFlow inside `command`, so that `--help` and flag errors answer at once.
     """
+    flag_values = flags.define(options)
     if {"-h", "-help", "--help"} & set(sys.argv[1:]):
         print(usage.strip(), *(_describe(flag_values[name]) for name in flag_values), sep="\n\n")
         sys.exit(0)
@@ -28,7 +31,7 @@ def run(command: Callable[[], None], flag_values: flags.FlagValues, usage: str) 
     gc.set_threshold(200_000, 20, 100)
     try:
         _parse(flag_values)
-        command()
+        command(flags.read(options, flag_values))
     except (errors.UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
@@ -39,24 +42,18 @@ def run(command: Callable[[], None], flag_values: flags.FlagValues, usage: str) 
     sys.exit(0)
 
 
-def command_line(module: str, flag_values: flags.FlagValues) -> list[str]:
-    """The command that gives the parsed flags, with those of a flag file written out."""
-    given = [flag_values[name].serialize() for name in flag_values if flag_values[name].present]
-    return ["python", "-m", f"program.{module}", *given]
-
-
-def _parse(flag_values: flags.FlagValues) -> None:
+def _parse(flag_values: absl_flags.FlagValues) -> None:
     try:
         _, *unused = flag_values(sys.argv)
-    except flags.Error as error:
+    except absl_flags.Error as error:
         raise errors.UserError(f"{error} (--help lists the flags)") from None
     if unused:
         raise errors.UserError(f"{unused[0]!r} is not a flag. Write --name=value, and put a glob in quotes.")
 
 
-def _describe(flag: flags.Flag) -> str:
+def _describe(flag: absl_flags.Flag) -> str:
     default = "" if flag.default in (None, []) else f" (default: {flag.default_as_str})"
-    return f"  --{flag.name}{default}\n" + flags.text_wrap(flag.help, length=100, indent=" " * 6)
+    return f"  --{flag.name}{default}\n" + absl_flags.text_wrap(flag.help, length=100, indent=" " * 6)
 
 
 def _quieten() -> None:

@@ -1,6 +1,7 @@
 """Makes absl flags of the fields of settings classes, so that each setting is declared once."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -29,6 +30,11 @@ def number(default: float | None, help: str, zero: bool = False, below: float = 
 
 def text(default: str | None, help: str) -> Any:
     return _field(default, help, flags.DEFINE_string)
+
+
+def path(help: str) -> Any:
+    """A shell leaves the ~ in --flag=~/name alone, so it is expanded here."""
+    return _field(None, help, flags.DEFINE_string, converter=attrs.converters.optional(os.path.expanduser))
 
 
 def choice(values: Sequence[str], help: str) -> Any:
@@ -62,8 +68,22 @@ def read(group: type[T], values: flags.FlagValues) -> T:
     return group(**{f.name: values[f.name].value if f.metadata else read(f.type, values) for f in fields})
 
 
-def _field(default: object, help: str, definer: Any, validator: Any = None, **options: Any) -> Any:
+def words(settings: Any) -> list[str]:
+    """The flags that give `settings`."""
+    found = []
+    for field in attrs.fields(type(settings)):
+        value = getattr(settings, field.name)
+        if not field.metadata:
+            found += words(value)
+        elif value != field.default:
+            found.append(f"--{'' if value else 'no'}{field.name}" if type(value) is bool else f"--{field.name}={value}")
+    return found
+
+
+def _field(
+    default: object, help: str, definer: Any, validator: Any = None, converter: Any = None, **options: Any
+) -> Any:
     def define_in(name: str, values: flags.FlagValues) -> None:
         definer(name, default, help=help, flag_values=values, **options)
 
-    return attrs.field(default=default, validator=validator, metadata={"define": define_in})
+    return attrs.field(default=default, validator=validator, converter=converter, metadata={"define": define_in})

@@ -10,9 +10,12 @@ from program import cli, flags, program
 from program.settings import Settings
 
 
+def _train(settings: Settings) -> None:
+    program.run(settings, ["python", "-m", "program.main", *flags.words(settings)])
+
+
 def main() -> None:
-    values = flags.define(Settings)
-    cli.run(lambda: program.run(flags.read(Settings, values), cli.command_line("main", values)), values, __doc__)
+    cli.run(Settings, _train, __doc__)
 
 
 if __name__ == "__main__":

@@ -9,16 +9,15 @@ import collections
 import contextlib
 import hashlib
 import itertools
-import math
 import os
 import pathlib
 import urllib.parse
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from absl import flags
+import attrs
 
-from program import cli
+from program import cli, flags
 from program.outputs import durable
 from program_logic import errors
 from program_logic.data import limits
@@ -26,42 +25,37 @@ from program_logic.data import limits
 if TYPE_CHECKING:
     from program_logic.data.partitioning import Dealt
 
-FLAGS = flags.FlagValues()
-flags.DEFINE_string("input", None, "The svmlight file: plain, gzip, bzip2 or xz, of any size.", flag_values=FLAGS)
-flags.DEFINE_string("output_dir", None, "A new or empty folder for the clients.", flag_values=FLAGS)
-flags.DEFINE_integer(
-    "num_clients",
-    None,
-    "How many clients to make. With --field, leave it out to get one for each value.",
-    lower_bound=1,
-    upper_bound=limits.MAX_PARTITION_CLIENTS,
-    flag_values=FLAGS,
-)
-flags.DEFINE_enum(
-    "method",
-    "auto",
-    ["auto", "random", "dirichlet", "query", "field"],
-    "Evenly at random, with label skew, by whole queries, or by a comment field. auto follows --field or --alpha, "
-    "keeps queries whole if there are any, and is otherwise random.",
-    flag_values=FLAGS,
-)
-flags.DEFINE_float("alpha", 0.5, "The Dirichlet concentration: lower is more skewed.", flag_values=FLAGS)
-flags.DEFINE_string("field", None, "The KEY of the `KEY = value` in each row's comment.", flag_values=FLAGS)
-flags.DEFINE_string(
-    "query_file", None, "LightGBM's list of group sizes. INPUT.query is found without this flag.", flag_values=FLAGS
-)
-flags.DEFINE_float("test_fraction", 0, "The share of rows, or of queries, to hold out.", flag_values=FLAGS)
-flags.DEFINE_integer("seed", 0, "The same seed and input give the same files.", flag_values=FLAGS)
-
 _BUFFER_BYTES = 32 * 2**20
 _LONGEST_NAME = 100
+_ALPHA = 0.5
 
 _Place = tuple[bool, int | bytes]  # (held out, client)
 
 
-def _partition() -> None:
-    method = _checked_method()
-    path, output = os.path.expanduser(FLAGS.input), pathlib.Path(FLAGS.output_dir).expanduser()
+@attrs.frozen
+class Options:
+    input: str | None = flags.path("The svmlight file: plain, gzip, bzip2 or xz, of any size.")
+    output_dir: str | None = flags.path("A new or empty folder for the clients.")
+    num_clients: int | None = flags.integer(
+        None, "With --field, leave it out to get a client for each value.", most=limits.MAX_PARTITION_CLIENTS
+    )
+    method: str = flags.choice(
+        ["auto", "random", "dirichlet", "query", "field"],
+        "Evenly at random, with label skew, by whole queries, or by a comment field. auto follows --field or --alpha, "
+        "keeps queries whole if there are any, and is otherwise random.",
+    )
+    alpha: float | None = flags.number(None, f"The Dirichlet concentration, by default {_ALPHA}. Lower is more skewed.")
+    field: str | None = flags.text(None, "The KEY of the `KEY = value` in each row's comment.")
+    query_file: str | None = flags.path("LightGBM's list of group sizes. INPUT.query is found without this flag.")
+    test_fraction: float = flags.number(0.0, "The share of rows, or of queries, to hold out.", zero=True, below=1)
+    seed: int = flags.integer(0, "The same seed and input give the same files.", None, None)
+
+
+def partition(options: Options) -> None:
+    """Writes the clients, all or none, and prints what it wrote."""
+    if not (options.input and options.output_dir and (options.num_clients or options.field)):
+        raise errors.UserError("give --input=FILE, --output_dir=DIR and --num_clients=N (or --field=KEY)")
+    method, path, output = _method(options), options.input, pathlib.Path(options.output_dir)
     if not os.path.exists(path) or os.path.isdir(path):
         raise errors.UserError(f"--input: there is no file {path}")
     if os.path.lexists(output) and not (output.is_dir() and all(name[0] == "." for name in os.listdir(output))):
@@ -69,12 +63,12 @@ def _partition() -> None:
 
     from program_logic.data import partition_input, partitioning
 
-    batches = partition_input.read_keyed(path, FLAGS.field)
+    batches = partition_input.read_keyed(path, options.field)
     first = next(batches, None)
     if first is None:
         raise errors.DataError(f"{path}: the file has no rows")
     batches = itertools.chain([first], batches)
-    query_file = FLAGS.query_file and os.path.expanduser(FLAGS.query_file)
+    query_file = options.query_file
     if not (query_file or first.qids[0]) and method in ("auto", "query") and os.path.isfile(f"{path}.query"):
         query_file = f"{path}.query"
     if query_file:
@@ -85,7 +79,9 @@ def _partition() -> None:
     if method == "auto":
         method = "query" if query_file or first.qids[0] else "random"
 
-    split = partitioning.Split(method, FLAGS.num_clients, FLAGS.alpha, FLAGS.test_fraction, FLAGS.seed)
+    split = partitioning.Split(
+        method, options.num_clients, options.alpha or _ALPHA, options.test_fraction, options.seed
+    )
     parts = {False: "train", True: "test"} if split.test_fraction else {False: ""}
     with _whole_or_absent(output) as folder:
         rows = _write(partitioning.deal(batches, split), {part: folder / name for part, name in parts.items()})
@@ -99,19 +95,13 @@ def _partition() -> None:
         cli.log.warning("There was enough for only %d of the %d clients.", made, split.num_clients)
 
 
-def _checked_method() -> str:
+def _method(options: Options) -> str:
     """The method, as far as the flags settle it."""
-    if not (FLAGS.input and FLAGS.output_dir and (FLAGS.num_clients or FLAGS.field)):
-        raise errors.UserError("give --input=FILE, --output_dir=DIR and --num_clients=N (or --field=KEY)")
-    if not 0 <= FLAGS.test_fraction < 1:
-        raise errors.UserError("--test_fraction must be at least 0 and below 1")
-    if not 0 < FLAGS.alpha < math.inf:
-        raise errors.UserError("--alpha must be a finite number above 0")
-    if FLAGS.method == "field" and not FLAGS.field:
+    if options.method == "field" and not options.field:
         raise errors.UserError("--method=field needs --field=KEY")
-    wishes = {FLAGS.method: f"--method={FLAGS.method}"} if FLAGS.method != "auto" else {}
-    wishes |= {"field": "--field"} if FLAGS.field else {}
-    wishes |= {"dirichlet": "--alpha"} if FLAGS["alpha"].present else {}
+    wishes = {options.method: f"--method={options.method}"} if options.method != "auto" else {}
+    wishes |= {"field": "--field"} if options.field else {}
+    wishes |= {"dirichlet": "--alpha"} if options.alpha else {}
     if len(wishes) > 1:
         raise errors.UserError(f"{' and '.join(wishes.values())} ask for different methods; give one of them")
     return next(iter(wishes), "auto")
@@ -168,7 +158,7 @@ def _file_name(client: int | bytes) -> str:
 
 
 def main() -> None:
-    cli.run(_partition, FLAGS, __doc__)
+    cli.run(Options, partition, __doc__)
 
 
 if __name__ == "__main__":

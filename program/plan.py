@@ -20,8 +20,8 @@ from program_logic import errors
 
 @attrs.frozen
 class Plan:
-    train_data: str | None = flags.text(None, "Clients like those on the platform: a folder, glob, file or manifest.")
-    output_dir: str | None = flags.text(None, "A new or empty folder for the plan.")
+    train_data: str | None = flags.path("Clients like those on the platform: a folder, glob, file or manifest.")
+    output_dir: str | None = flags.path("A new or empty folder for the plan.")
     secure_sum: bool = flags.switch(False, "Quantise what clients send, and add it with federated_secure_sum.")
     secure_sum_bound: float = flags.number(2.0**14, "Where a coordinate of a client's rows * update is clipped.")
     total_rounds: int = flags.integer(200, "The rounds that the platform will run, for the server's schedule.")
@@ -36,7 +36,7 @@ class Plan:
 
 
 def write_plan(plan: Plan) -> None:
-    output = pathlib.Path(plan.output_dir or "").expanduser().resolve()
+    output = pathlib.Path(plan.output_dir or "").resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise errors.UserError(f"{plan.output_dir} is not an empty folder. Remove it, or name another --output_dir.")
     files = _build(plan)
@@ -66,8 +66,7 @@ def _build(plan: Plan) -> dict[str, bytes]:
 
 
 def main() -> None:
-    values = flags.define(Plan)
-    cli.run(lambda: write_plan(flags.read(Plan, values)), values, __doc__)
+    cli.run(Plan, write_plan, __doc__)
 
 
 if __name__ == "__main__":

@@ -6,22 +6,18 @@ Usage: python -m program.predict --model=OUTPUT_DIR/model --data=FILE --output=C
 import os
 import pathlib
 
-from absl import flags
+import attrs
 
-from program import cli
+from program import cli, flags
 from program.outputs import durable
 from program_logic import errors
 
-FLAGS = flags.FlagValues()
-flags.DEFINE_string("model", None, "The released model: the folder OUTPUT_DIR/model.", FLAGS, required=True)
-flags.DEFINE_string(
-    "data",
-    None,
-    "An svmlight file of any size, plain or packed with gzip, bzip2 or xz. It needs no labels.",
-    FLAGS,
-    required=True,
-)
-flags.DEFINE_string("output", None, "The CSV file. It is replaced only once every row is scored.", FLAGS, required=True)
+
+@attrs.frozen
+class Options:
+    model: str | None = flags.path("The released model: the folder OUTPUT_DIR/model.")
+    data: str | None = flags.path("An svmlight file of any size: plain, gzip, bzip2 or xz. It needs no labels.")
+    output: str | None = flags.path("The CSV file. It is replaced only once every row is scored.")
 
 
 def predict(model: str, data: str, output: str) -> int:
@@ -46,13 +42,15 @@ def _check_paths(data: pathlib.Path, output: pathlib.Path) -> pathlib.Path:
     return output.resolve()  # A link keeps pointing at the result.
 
 
-def _command() -> None:
-    rows = predict(FLAGS.model, FLAGS.data, FLAGS.output)
-    print(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {FLAGS.output}")
+def _command(options: Options) -> None:
+    if not (options.model and options.data and options.output):
+        raise errors.UserError("give --model=OUTPUT_DIR/model, --data=FILE and --output=CSV.")
+    rows = predict(options.model, options.data, options.output)
+    print(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {options.output}")
 
 
 def main() -> None:
-    cli.run(_command, FLAGS, __doc__)
+    cli.run(Options, _command, __doc__)
 
 
 if __name__ == "__main__":

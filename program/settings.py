@@ -10,10 +10,10 @@ from program_logic import errors
 
 @attrs.frozen
 class Data:
-    train_data: str | None = flags.text(
-        None, "The training clients: a folder, a glob, one file or a manifest CSV. Without it, the demo's digits."
+    train_data: str | None = flags.path(
+        "The training clients: a folder, a glob, one file or a manifest CSV. Without it, the demo's digits."
     )
-    test_data: str | None = flags.text(None, "The test clients, named in the same way.")
+    test_data: str | None = flags.path("The test clients, named in the same way.")
 
 
 @attrs.frozen
@@ -24,8 +24,8 @@ class Reading:
     hash_buckets: int | None = flags.integer(None, "Fold any 64-bit index into this many columns.", most=None)
     on_bad_client: str = flags.choice(["stop", "skip"], "What to do about a file that cannot be read.")
     repeated_indices: str = flags.choice(["error", "sum", "last"], "What an index means twice in a row.")
-    feature_config: str | None = flags.text(None, "A YAML file that declares features and their preprocessing.")
-    preprocessing_fns: str | None = flags.text(None, "A Python file with the feature config's custom functions.")
+    feature_config: str | None = flags.path("A YAML file that declares features and their preprocessing.")
+    preprocessing_fns: str | None = flags.path("A Python file with the feature config's custom functions.")
     required_fields_only: bool = flags.switch(False, "Parse only the trainable and the required fields.")
 
     @property
@@ -41,7 +41,7 @@ class Model:
     hidden_units: int = flags.integer(64, "The width of the first layer, unless the model is linear.", most=2**14)
     loss: str = flags.choice(["auto", "logistic", "hinge", "squared_hinge"], "auto is logistic, or squared error.")
     feature_scaling: str = flags.choice(["max_abs", "none"], "Whether large features are brought down to 1.")
-    warm_start: str | None = flags.text(None, "Begin a new run from this released model.")
+    warm_start: str | None = flags.path("Begin a new run from this released model.")
 
     def __attrs_post_init__(self) -> None:
         if self.architecture == "custom" and ":" not in self.model:
@@ -95,7 +95,7 @@ class Rounds:
 
 @attrs.frozen
 class Outputs:
-    output_dir: str | None = flags.text(None, "By default fedlight-run, or fedlight-demo for the demo.")
+    output_dir: str | None = flags.path("By default fedlight-run, or fedlight-demo for the demo.")
     checkpoint_every_k_rounds: int = flags.integer(50, "A checkpoint is also written at the end.", 0)
     keep_checkpoints: int = flags.integer(3, "How many checkpoints to keep; 0 keeps all.", 0)
     keep_every_k: int = flags.integer(1, "Besides the newest, keep only checkpoints of rounds divisible by this.")
@@ -109,7 +109,7 @@ class Runtime:
         ["embedded", "tff", "remote"], "In this process, on a local TFF worker, or on --workers."
     )
     workers: str | None = flags.text(None, "SITE=HOST:PORT,... of running workers.")
-    tls_dir: str | None = flags.text(None, "The coordinator's folder of certificates, for --workers.")
+    tls_dir: str | None = flags.path("The coordinator's folder of certificates, for --workers.")
     worker_deadline: float = flags.number(300.0, "The seconds that one call to a worker may take.")
     max_worker_retries: int = flags.integer(6, "How often a call is repeated after a worker went down.", 0)
     cache_mb: int = flags.integer(4096, "The memory for parsed clients, in MiB; on a worker, for each.", 0)

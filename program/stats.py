@@ -46,7 +46,7 @@ class Histogram:
 
 @attrs.frozen
 class Options:
-    data: str | None = flags.text(None, "The clients: a folder, a glob, one file or a manifest CSV.")
+    data: str | None = flags.path("The clients: a folder, a glob, one file or a manifest CSV.")
     top: int = flags.integer(20, "How many of the commonest features to list, without privacy.", 0)
     private: Histogram = attrs.field(factory=Histogram)
     reading: settings.Reading = attrs.field(factory=settings.Reading)
@@ -116,8 +116,7 @@ def _label_name(label: float) -> str:
 
 
 def main() -> None:
-    values = flags.define(Options)
-    cli.run(lambda: print(json.dumps(describe(flags.read(Options, values)), indent=2)), values, __doc__)
+    cli.run(Options, lambda options: print(json.dumps(describe(options), indent=2)), __doc__)
 
 
 if __name__ == "__main__":

@@ -17,50 +17,41 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from absl import flags
+import attrs
 
-from program import cli
+from program import cli, flags
 from program.runtimes import addresses, allocator, server, tls
 from program.runtimes.confinement import Sandbox
 from program_logic import errors
 
-FLAGS = flags.FlagValues()
-_DATA_DIR = flags.DEFINE_string(
-    "data_dir",
-    None,
-    "The folder that holds this site's clients. Relative paths from the coordinator start here.",
-    flag_values=FLAGS,
-)
-_LISTEN = flags.DEFINE_string(
-    "listen", None, "HOST:PORT to serve on; port 0 takes a free one. Needs --tls_dir.", flag_values=FLAGS
-)
-_TLS_DIR = flags.DEFINE_string(
-    "tls_dir", None, "This site's folder from `python -m program.certificates`.", flag_values=FLAGS
-)
-_SOCKET = flags.DEFINE_string(
-    "socket", None, "The Unix socket to serve on without --listen. By default, a temporary one.", flag_values=FLAGS
-)
+
+@attrs.frozen
+class Options:
+    data_dir: str | None = flags.path("The folder of this site's clients. The coordinator's relative paths start here.")
+    listen: str | None = flags.text(None, "HOST:PORT to serve on; port 0 takes a free one. Needs --tls_dir.")
+    tls_dir: str | None = flags.path("This site's folder from `python -m program.certificates`.")
+    socket: str | None = flags.path("The Unix socket to serve on without --listen. By default, a temporary one.")
 
 
-def _work() -> None:
-    if not _DATA_DIR.value:
+def _work(options: Options) -> None:
+    if not options.data_dir:
         raise errors.UserError("name the folder to serve with --data_dir.")
-    folder = Path(_DATA_DIR.value).resolve()
+    folder = Path(options.data_dir).resolve()
     if not folder.is_dir():
-        raise errors.UserError(f"--data_dir={_DATA_DIR.value} is not a folder.")
-    if bool(_LISTEN.value) != bool(_TLS_DIR.value):
+        raise errors.UserError(f"--data_dir={options.data_dir} is not a folder.")
+    if bool(options.listen) != bool(options.tls_dir):
         raise errors.UserError(
             "--listen and --tls_dir go together: a port is served only over mutual TLS."
             " `python -m program.certificates` makes the certificates."
         )
-    if _LISTEN.value and _SOCKET.value:
+    if options.listen and options.socket:
         raise errors.UserError("give either --listen or --socket.")
-    context = _tls_context(_TLS_DIR.value, folder) if _TLS_DIR.value else None
-    as_named = os.path.abspath(_DATA_DIR.value)
+    context = _tls_context(options.tls_dir, folder) if options.tls_dir else None
+    as_named = os.path.abspath(options.data_dir)
     sandbox = Sandbox({as_named: str(folder)}, working_dir=as_named, keep_log=True)
     asyncio.run(sandbox.check())
     allocator.reuse_large_buffers()
-    with _port(_LISTEN.value) if _LISTEN.value else _unix_socket(_SOCKET.value) as (listener, address):
+    with _port(options.listen) if options.listen else _unix_socket(options.socket) as (listener, address):
         asyncio.run(_serve_until_stopped(listener, address, sandbox, context))
 
 
@@ -110,7 +101,7 @@ async def _serve_until_stopped(
 
 
 def main() -> None:
-    cli.run(_work, FLAGS, __doc__)
+    cli.run(Options, _work, __doc__)
 
 
 if __name__ == "__main__":

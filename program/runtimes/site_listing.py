@@ -25,7 +25,7 @@ def list_clients(data: str, sites: Mapping[str, RemoteSite]) -> tuple[population
     Where two sites use one file name, no such folder could exist. Ids are then `SITE/FOLDER/NAME`, as for the
     local glob `*/FOLDER/*` over folders named after the sites.
     """
-    if os.path.isfile(os.path.expanduser(data)):
+    if os.path.isfile(data):
         return _from_manifest(data, sites)
     by_site = {name: population.clients_from_names(_list_folder(site, data), name) for name, site in sites.items()}
     clients = [client for held in by_site.values() for client in held]

@@ -178,6 +178,18 @@ def test_a_mistake_gets_one_line(words, message, tmp_path):
     assert done.stderr.count("\n") == 1
 
 
+def test_the_command_in_the_report_gives_the_same_settings(monkeypatch):
+    def parse(words):
+        values = flags.define(Settings)
+        values(["main", *words])
+        return flags.read(Settings, values)
+
+    monkeypatch.setenv("HOME", "/home/someone")
+    settings = parse(["--train_data=~/a b", "--noshuffle", "--required_fields_only", "--l2=1e-7", "--labels=-1,1"])
+    assert settings.data.train_data == "/home/someone/a b"
+    assert parse(flags.words(settings)) == settings != Settings()
+
+
 def test_help_needs_no_tensorflow():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "program.main", "--help"], cwd=ROOT, capture_output=True, text=True

@@ -5,9 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from absl.testing import flagsaver
 
-from program import partition
+from program import flags, partition
 from program_logic import errors
 from program_logic.data import population, streaming
 
@@ -23,12 +22,9 @@ def split(tmp_path, monkeypatch):
 
     def split(text, *arguments):
         (tmp_path / "all.svm").write_bytes(text)
-        output, saved = next(outputs), flagsaver.save_flag_values(partition.FLAGS)
-        try:
-            partition.FLAGS(["", f"--input={tmp_path / 'all.svm'}", f"--output_dir={output}", *arguments])
-            partition._partition()
-        finally:
-            flagsaver.restore_flag_values(saved, partition.FLAGS)
+        output, values = next(outputs), flags.define(partition.Options)
+        values(["", f"--input={tmp_path / 'all.svm'}", f"--output_dir={output}", *arguments])
+        partition.partition(flags.read(partition.Options, values))
         files = sorted(path for path in output.rglob("*") if path.is_file())
         return {str(path.relative_to(output)): path.read_bytes().splitlines(keepends=True) for path in files}
 
