@@ -1,8 +1,8 @@
 """How start-up, time and memory grow with the population, the cohort, the width, the rounds and a client's size."""
 
-import functools
 import pathlib
 import shutil
+import statistics
 import sys
 import tempfile
 import time
@@ -84,14 +84,15 @@ def cache(setting: Setting) -> Iterator[Row]:
     job = setting.job("text", 20, **_PLAIN)
     tenth = round(sum(path.stat().st_size for path in (setting.workload("text") / "train").iterdir()) / 10 / 2**20)
     none, small, default = (
-        _median(functools.partial(measure.train, **job, **flags), lambda done: done.process.peak_mb)
-        for flags in ({"cache_mb": 0}, {"cache_mb": tenth}, {})
+        [measure.train(**job, **flags) for _ in range(5)] for flags in ({"cache_mb": 0}, {"cache_mb": tenth}, {})
     )
-    peaks = [done.process.peak_mb for done in (none, small, default)]
-    yield _excess(f"Peak MB on text: no cache, and {tenth} MiB (a tenth of the data)", *peaks[:2], tenth * 2**20 / 1e6)
-    yield _excess("Peak MB on text: no cache, and the default", peaks[0], peaks[2])
-    same = "identical" if none.model_digest == small.model_digest == default.model_digest else "DIFFERENT"
-    yield "The three models' weights", "", "", same, "identical"
+    sizes = {"MB resident": lambda done: done.marks[-1].resident_mb, "Peak MB": lambda done: done.process.peak_mb}
+    for name, size in sizes.items():
+        base, within, whole = (statistics.median(map(size, runs)) for runs in (none, small, default))
+        yield _excess(f"{name} on text: no cache, and a tenth of the data", base, within, tenth * 2**20 / 1e6)
+        yield _excess(f"{name} on text: no cache, and the default", base, whole)
+    same = "identical" if len({done.model_digest for done in none + small + default}) == 1 else "DIFFERENT"
+    yield "The weights of all these models", "", "", same, "identical"
 
 
 def skew(setting: Setting) -> Iterator[Row]:
@@ -119,16 +120,18 @@ def skew(setting: Setting) -> Iterator[Row]:
 
 
 def large_client(setting: Setting) -> Iterator[Row]:
-    def run(megabytes: float) -> measure.Process:
+    def run(megabytes: float) -> measure.Training:
         with tempfile.TemporaryDirectory() as folder:
             path = workloads.concatenate(setting.workload("text"), pathlib.Path(folder, "all.svm"), megabytes * 1e6)
-            return _median(lambda: measure.train(train_data=path).process, lambda done: done.seconds)
+            return _median(lambda: measure.train(train_data=path), lambda done: done.process.seconds)
 
-    baseline, small, large = map(run, (0.1, 20, 200))
-    times = (done.seconds - baseline.seconds for done in (small, large))
-    yield _ratio("Seconds above a tiny client's, 200 rounds: one client of 20 and of 200 MB", *times, 10)
+    baseline, small, middle, large = map(run, (0.1, 20, 50, 200))
+    yield _ratio("Seconds to read one client of 20 and of 200 MB", *(_beyond(baseline, d) for d in (small, large)), 10)
+    yield _ratio("ms a round: one client of 20 and of 200 MB", small.round_ms, large.round_ms, 10)
+    yield _ratio("ms a round: one client of 50 and of 200 MB", middle.round_ms, large.round_ms, 4)
     for size, done in ((20, small), (200, large)):
-        yield _ratio("MB of one client, and peak MB above a tiny client's", size, done.peak_mb - baseline.peak_mb, 6)
+        above = done.process.peak_mb - baseline.process.peak_mb
+        yield _ratio("MB of one client, and peak MB above a tiny client's", size, above, 6)
 
 
 def first_pass(setting: Setting) -> Iterator[Row]:

@@ -3,13 +3,14 @@
 They lie end to end in a few long arrays, which a round reads in place: choosing a cohort copies only its headers.
 """
 
+import math
+import mmap
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from program.runtimes import values
 from program_logic.data import packing
 
 # Untouched pages cost nothing, so the long arrays start out long enough for most: a new length is a compilation.
@@ -77,7 +78,7 @@ class Shelf:
         length = _FIRST_LENGTH if is_long else _FIRST_CLIENTS
         while length < needed:
             length *= 4
-        self._arrays[field] = (values.aligned_empty if is_long else np.empty)((length, *old.shape[1:]), old.dtype)
+        self._arrays[field] = (_untouched if is_long else np.empty)((length, *old.shape[1:]), old.dtype)
         self._arrays[field][: self._used[field]] = old[: self._used[field]]
 
 
@@ -132,6 +133,11 @@ class ClientCache:
             self.bytes += size
             self._entries[key] = version, shelf.add(client), size
             return self._entries[key][1]
+
+
+def _untouched(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that takes memory only where it is written. NumPy's own may lie on huge or on used pages."""
+    return np.ndarray(shape, dtype, mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE))
 
 
 def _version(path: bytes) -> tuple[int, ...] | None:
