@@ -22,16 +22,15 @@ def run(options: type[T], command: Callable[[T], None], usage: str) -> NoReturn:
 
     Commands import TensorFlow inside `command`, so that `--help` and flag errors answer at once.
     """
-    flag_values = flags.define(options)
     if {"-h", "-help", "--help"} & set(sys.argv[1:]):
+        flag_values = flags.define(options)
         print(usage.strip(), *(_describe(flag_values[name]) for name in flag_values), sep="\n\n")
         sys.exit(0)
     _quieten()
     # Importing and tracing make a million objects that live to the end, and each collection would visit them all.
     gc.set_threshold(200_000, 20, 100)
     try:
-        _parse(flag_values)
-        command(flags.read(options, flag_values))
+        command(flags.parse(options, sys.argv[1:]))
     except (errors.UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
@@ -40,15 +39,6 @@ def run(options: type[T], command: Callable[[T], None], usage: str) -> NoReturn:
     finally:
         gc.freeze()
     sys.exit(0)
-
-
-def _parse(flag_values: absl_flags.FlagValues) -> None:
-    try:
-        _, *unused = flag_values(sys.argv)
-    except absl_flags.Error as error:
-        raise errors.UserError(f"{error} (--help lists the flags)") from None
-    if unused:
-        raise errors.UserError(f"{unused[0]!r} is not a flag. Write --name=value, and put a glob in quotes.")
 
 
 def _describe(flag: absl_flags.Flag) -> str:

@@ -46,8 +46,8 @@ def switch(default: bool, help: str) -> Any:
     return _field(default, help, flags.DEFINE_boolean)
 
 
-def define(*groups: type) -> flags.FlagValues:
-    """A flag for each field of the classes. A field that is itself such a class gives its own."""
+def define(group: type) -> flags.FlagValues:
+    """A flag for each field of the class. A field that is itself such a class gives its own."""
     values = flags.FlagValues()
 
     def add(group: type) -> None:
@@ -57,15 +57,25 @@ def define(*groups: type) -> flags.FlagValues:
             else:
                 add(field.type)
 
-    for group in groups:
-        add(group)
+    add(group)
     return values
 
 
-def read(group: type[T], values: flags.FlagValues) -> T:
-    """An instance of `group` with the parsed flags."""
+def parse(group: type[T], arguments: Sequence[str]) -> T:
+    """The instance of `group` that a command's arguments give."""
+    values = define(group)
+    try:
+        _, *unused = values(["", *arguments])
+    except flags.Error as error:
+        raise errors.UserError(f"{error} (--help lists the flags)") from None
+    if unused:
+        raise errors.UserError(f"{unused[0]!r} is not a flag. Write --name=value, and put a glob in quotes.")
+    return _read(group, values)
+
+
+def _read(group: type[T], values: flags.FlagValues) -> T:
     fields = attrs.fields(group)  # type: ignore[arg-type]
-    return group(**{f.name: values[f.name].value if f.metadata else read(f.type, values) for f in fields})
+    return group(**{f.name: values[f.name].value if f.metadata else _read(f.type, values) for f in fields})
 
 
 def words(settings: Any) -> list[str]:

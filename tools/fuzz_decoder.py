@@ -1,6 +1,6 @@
 """Compares the decoder with a plain Python reading of docs/data-format.md, on mutated files.
 
-    .venv/bin/python -m tools.fuzz_decoder --seconds=60 --seed=0
+    python -m tools.fuzz_decoder --seconds=60 --seed=0
 
 It prints each disagreement and exits 1 if there was one. A crash of the decoder, or a hang, ends it with a traceback.
 """

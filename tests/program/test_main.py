@@ -30,9 +30,7 @@ def train(tmp_path):
     before = tff.framework.get_context_stack().current
 
     def run(*words, into="out"):
-        values = flags.define(Settings)
-        values(["main", f"--output_dir={tmp_path / into}", *words])
-        program.run(flags.read(Settings, values), words)
+        program.run(flags.parse(Settings, [f"--output_dir={tmp_path / into}", *words]), words)
         return tmp_path / into
 
     yield run
@@ -179,15 +177,11 @@ def test_a_mistake_gets_one_line(words, message, tmp_path):
 
 
 def test_the_command_in_the_report_gives_the_same_settings(monkeypatch):
-    def parse(words):
-        values = flags.define(Settings)
-        values(["main", *words])
-        return flags.read(Settings, values)
-
     monkeypatch.setenv("HOME", "/home/someone")
-    settings = parse(["--train_data=~/a b", "--noshuffle", "--required_fields_only", "--l2=1e-7", "--labels=-1,1"])
+    words = ["--train_data=~/a b", "--noshuffle", "--required_fields_only", "--l2=1e-7", "--labels=-1,1"]
+    settings = flags.parse(Settings, words)
     assert settings.data.train_data == "/home/someone/a b"
-    assert parse(flags.words(settings)) == settings != Settings()
+    assert flags.parse(Settings, flags.words(settings)) == settings != Settings()
 
 
 def test_help_needs_no_tensorflow():

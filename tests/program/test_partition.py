@@ -22,9 +22,9 @@ def split(tmp_path, monkeypatch):
 
     def split(text, *arguments):
         (tmp_path / "all.svm").write_bytes(text)
-        output, values = next(outputs), flags.define(partition.Options)
-        values(["", f"--input={tmp_path / 'all.svm'}", f"--output_dir={output}", *arguments])
-        partition.partition(flags.read(partition.Options, values))
+        output = next(outputs)
+        words = [f"--input={tmp_path / 'all.svm'}", f"--output_dir={output}", *arguments]
+        partition.partition(flags.parse(partition.Options, words))
         files = sorted(path for path in output.rglob("*") if path.is_file())
         return {str(path.relative_to(output)): path.read_bytes().splitlines(keepends=True) for path in files}
 

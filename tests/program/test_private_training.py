@@ -63,9 +63,7 @@ def words(root, output, *more):
 
 
 def run(arguments):
-    values = flags.define(Settings)
-    values(["main", *arguments])
-    program.run(flags.read(Settings, values), ["main"])
+    program.run(flags.parse(Settings, arguments), ["main"])
 
 
 def summary(output):

@@ -19,9 +19,7 @@ def data(tmp_path_factory):
 
 
 def describe(data, *words):
-    values = flags.define(stats.Options)
-    values(["stats", f"--data={data}", *words])
-    return stats.describe(flags.read(stats.Options, values))
+    return stats.describe(flags.parse(stats.Options, [f"--data={data}", *words]))
 
 
 def test_the_command_prints_json(data):

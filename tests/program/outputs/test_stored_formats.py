@@ -17,10 +17,9 @@ each_stored = pytest.mark.parametrize("stored", STORED, ids=lambda path: path.na
 
 
 def resume(stored, output, rounds):
-    values = flags.define(Settings)
     places = [f"--train_data={stored / 'clients'}", f"--output_dir={output}"]
-    values(["main", f"--flagfile={stored / 'flags.txt'}", *places, f"--total_rounds={rounds}"])
-    program.run(flags.read(Settings, values), ["fedlight"])
+    words = [f"--flagfile={stored / 'flags.txt'}", *places, f"--total_rounds={rounds}"]
+    program.run(flags.parse(Settings, words), ["fedlight"])
 
 
 def test_the_current_checkpoint_format_is_among_the_stored():

@@ -61,9 +61,7 @@ def hosts(require):
 
 
 def train_here(*words):
-    values = flags.define(Settings)
-    values(["main", *words])
-    program.run(flags.read(Settings, values), words)
+    program.run(flags.parse(Settings, words), words)
 
 
 def weights_in(output):
