@@ -19,13 +19,13 @@ py_library(
 
 py_library(
     name = "data",
-    srcs = glob(["program_logic/data/*.py"]),
+    srcs = glob(["program_logic/data/**/*.py"]),
     deps = [":errors"],
 )
 
 py_library(
     name = "models",
-    srcs = glob(["program_logic/models/*.py"]),
+    srcs = glob(["program_logic/models/**/*.py"]),
     deps = [":data"],
 )
 
@@ -37,7 +37,7 @@ py_library(
 
 py_library(
     name = "computations",
-    srcs = glob(["program_logic/computations/*.py"]),
+    srcs = glob(["program_logic/computations/**/*.py"]),
     deps = [
         ":models",
         ":training",
@@ -55,7 +55,7 @@ py_library(
 
 py_library(
     name = "privacy",
-    srcs = glob(["program_logic/privacy/*.py"]),
+    srcs = glob(["program_logic/privacy/**/*.py"]),
     deps = [":recipe"],
 )
 
@@ -87,10 +87,10 @@ py_library(
 
 py_library(
     name = "outputs",
-    srcs = glob(["program/outputs/*.py"]),
+    srcs = glob(["program/outputs/**/*.py"]),
     data = glob([
-        "program/outputs/*.css",
-        "program/outputs/*.jinja",
+        "program/outputs/**/*.css",
+        "program/outputs/**/*.jinja",
     ]),
     deps = [
         ":cli",
@@ -101,7 +101,7 @@ py_library(
 
 py_library(
     name = "runtimes",
-    srcs = glob(["program/runtimes/*.py"]),
+    srcs = glob(["program/runtimes/**/*.py"]),
     deps = [
         ":cli",
         ":computations",

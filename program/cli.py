@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 from absl import flags as absl_flags
 
-from program import flags
+from program import flags, settings
 from program_logic import errors
 
 log = logging.getLogger("fedlight")
@@ -26,13 +27,13 @@ def run(options: type[T], command: Callable[[T], None], usage: str) -> NoReturn:
         flag_values = flags.define(options)
         print(usage.strip(), *(_describe(flag_values[name]) for name in flag_values), sep="\n\n")
         sys.exit(0)
-    _quieten()
+    _quieten(options)
     # Importing and tracing make a million objects that live to the end, and each collection would visit them all.
     gc.set_threshold(200_000, 20, 100)
     try:
         command(flags.parse(options, sys.argv[1:]))
     except (errors.UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {with_flags(str(error), options)}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
@@ -41,12 +42,18 @@ def run(options: type[T], command: Callable[[T], None], usage: str) -> NoReturn:
     sys.exit(0)
 
 
+def with_flags(message: str, options: type = settings.Settings) -> str:
+    """Words a library's message for the command line: `task=ranking`, in backticks, becomes --task=ranking."""
+    names = "|".join({*flags.define(options), *flags.define(settings.Settings)})
+    return re.sub(f"`((?:{names})(?:=[^`]*)?)`", r"--\1", message)
+
+
 def _describe(flag: absl_flags.Flag) -> str:
     default = "" if flag.default in (None, []) else f" (default: {flag.default_as_str})"
     return f"  --{flag.name}{default}\n" + absl_flags.text_wrap(flag.help, length=100, indent=" " * 6)
 
 
-def _quieten() -> None:
+def _quieten(options: type) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # oneDNN speeds up none of our ops, and its allocator holds on to memory.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -54,6 +61,12 @@ def _quieten() -> None:
     warnings.simplefilter("ignore")
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+    def reword(record: logging.LogRecord) -> bool:
+        record.msg, record.args = with_flags(record.getMessage(), options), ()
+        return True
+
+    log.addFilter(reword)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False

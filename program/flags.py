@@ -23,7 +23,7 @@ def number(default: float | None, help: str, zero: bool = False, below: float = 
     def check(_: object, field: attrs.Attribute, value: float | None) -> None:
         if value is not None and not (0 < value < below or (zero and value == 0)):
             bounds = ("0 or more" if zero else "above 0") + (f" and below {below:g}" if below < math.inf else "")
-            raise errors.UserError(f"--{field.name} must be a number {bounds}, not {value:g}.")
+            raise errors.UserError(f"`{field.name}` must be a number {bounds}, not {value:g}.")
 
     return _field(default, help, flags.DEFINE_float, check)
 

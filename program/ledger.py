@@ -24,7 +24,7 @@ def open_ledger(folder: pathlib.Path, resuming: bool) -> ledger.Ledger:
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         raise errors.UserError(
             f"the secret or the ledger in {folder} is missing or damaged, so the privacy already spent is unknown. "
-            "Restore that folder. A run in another --output_dir spends a whole new budget on the same clients."
+            "Restore that folder. A run in another `output_dir` spends a whole new budget on the same clients."
         ) from None
 
 

@@ -23,7 +23,7 @@ from program_logic import errors
 from program_logic.data import limits
 
 if TYPE_CHECKING:
-    from program_logic.data.partitioning import Dealt
+    from program_logic.data.population.partitioning import Dealt
 
 _BUFFER_BYTES = 32 * 2**20
 _LONGEST_NAME = 100
@@ -61,7 +61,7 @@ def partition(options: Options) -> None:
     if os.path.lexists(output) and not (output.is_dir() and all(name[0] == "." for name in os.listdir(output))):
         raise errors.UserError(f"{output} is not an empty folder. Remove it, or name another --output_dir.")
 
-    from program_logic.data import partition_input, partitioning
+    from program_logic.data.population import partition_input, partitioning
 
     batches = partition_input.read_keyed(path, options.field)
     first = next(batches, None)

@@ -23,7 +23,7 @@ class Options:
 def predict(model: str, data: str, output: str) -> int:
     """Writes `output` whole or not at all, and returns the number of rows."""
     target = _check_paths(pathlib.Path(data), pathlib.Path(output))
-    from program_logic.models import prediction
+    from program_logic.models.released import prediction
 
     predictor = prediction.Predictor(model)
     durable.make_folder(target.parent)

@@ -7,10 +7,11 @@ import attrs
 import tensorflow_federated as tff
 
 from program import settings as settings_lib
-from program_logic import profiles, recipe, user_code, warm_start
+from program_logic import defaults, user_code, warm_start
 from program_logic.computations import averaging as averaging_lib
 from program_logic.computations import clients, fed_avg
-from program_logic.data import features as features_lib
+from program_logic.computations.first_pass import summaries
+from program_logic.data.features import features as features_lib
 from program_logic.data.source import SvmlightDataSource
 from program_logic.models import model as model_lib
 
@@ -20,7 +21,7 @@ class Prepared:
     """All that is known before round 1."""
 
     loader: clients.ClientLoader
-    recipe: recipe.Recipe
+    recipe: defaults.Hyperparameters
     model: model_lib.Model
     initial_weights: model_lib.Weights
 
@@ -62,11 +63,11 @@ class FirstPass:
     def __init__(self, settings: settings_lib.Settings, source: SvmlightDataSource) -> None:
         self.settings, self.source = settings, source
 
-    async def survey(self, loader: clients.ClientLoader, declared: profiles.Declared) -> profiles.Profile:
-        return await profiles.survey(self.source, loader, declared, self.settings.reading.skip_bad_clients)
+    async def survey(self, loader: clients.ClientLoader, declared: summaries.Declared) -> summaries.PopulationSummary:
+        return await summaries.survey(self.source, loader, declared, self.settings.reading.skip_bad_clients)
 
-    def choose(self, profile: profiles.Profile, tuning: recipe.Tuning) -> recipe.Recipe:
-        return recipe.choose_recipe(profile, tuning)
+    def choose(self, profile: summaries.PopulationSummary, tuning: defaults.Tuning) -> defaults.Hyperparameters:
+        return defaults.choose_recipe(profile, tuning)
 
 
 async def prepare_new(
@@ -77,17 +78,17 @@ async def prepare_new(
 ) -> Prepared:
     """Makes the first pass over the training and the test clients, in the current context."""
     flags, head_fn = settings.model, _head_fn(settings.model)
-    declared = profiles.Declared(
+    declared = summaries.Declared(
         flags.task, flags.label_values, flags.loss, flags.architecture, flags.hidden_units, flags.feature_scaling
     )
     warm = warm_start.WarmStart(flags.warm_start, loader.features) if flags.warm_start else None
     profile = await first_pass.survey(loader, warm.declare(declared) if warm else declared)
     profile = warm.widen(profile) if warm else profile
     if test:
-        await profiles.check_test_clients(test, loader, profile.spec, settings.reading.skip_bad_clients)
+        await summaries.check_test_clients(test, loader, profile.spec, settings.reading.skip_bad_clients)
     model = model_lib.Model(profile.spec, loader.features, head_fn)
-    weights = recipe.initial_weights(model, profile, settings.rounds.seed)
-    chosen = first_pass.choose(profile, recipe.Tuning(**attrs.asdict(settings.tuning)))
+    weights = defaults.initial_weights(model, profile, settings.rounds.seed)
+    chosen = first_pass.choose(profile, defaults.Tuning(**attrs.asdict(settings.tuning)))
     return Prepared(loader, chosen, model, warm.carry_over(weights) if warm else weights)
 
 
@@ -95,7 +96,7 @@ def prepare_resumed(
     settings: settings_lib.Settings, loader: clients.ClientLoader, facts: Mapping[str, Any]
 ) -> Prepared:
     """Reads no client. The weights give only the shapes: their values, the scales too, are in the checkpoint."""
-    chosen = recipe.Recipe.from_json(facts["recipe"])
+    chosen = defaults.Hyperparameters.from_json(facts["recipe"])
     model = model_lib.Model(chosen.spec, loader.features, _head_fn(settings.model))
     return Prepared(loader, chosen, model, model.initial_weights(spread=0))
 

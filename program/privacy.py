@@ -12,9 +12,10 @@ from program import ledger, preparation
 from program.outputs.folder import OutputFolder
 from program.regime import Regime
 from program.settings import Settings
-from program_logic import profiles, recipe, training_rounds
+from program_logic import defaults, training_rounds
 from program_logic.computations import averaging, clients, fed_avg
-from program_logic.data.population import Client
+from program_logic.computations.first_pass import summaries
+from program_logic.data.population.listing import Client
 from program_logic.data.source import SvmlightDataSource
 from program_logic.privacy import accounting, run
 
@@ -45,10 +46,10 @@ class PrivateRegime(Regime):
         super().__init__(settings, private_run.source)
         self._run = private_run
 
-    async def survey(self, loader: clients.ClientLoader, declared: profiles.Declared) -> profiles.Profile:
+    async def survey(self, loader: clients.ClientLoader, declared: summaries.Declared) -> summaries.PopulationSummary:
         return await self._run.survey(loader, declared)
 
-    def choose(self, profile: profiles.Profile, tuning: recipe.Tuning) -> recipe.Recipe:
+    def choose(self, profile: summaries.PopulationSummary, tuning: defaults.Tuning) -> defaults.Hyperparameters:
         chosen, self._plan = self._run.choose(profile, tuning, self.settings.privacy.dp_clip)
         return chosen
 

@@ -45,9 +45,9 @@ class Model:
 
     def __attrs_post_init__(self) -> None:
         if self.architecture == "custom" and ":" not in self.model:
-            raise errors.UserError(f"--model must be linear, mlp or FILE.py:FN, not {self.model!r}.")
+            raise errors.UserError(f"`model` must be linear, mlp or FILE.py:FN, not {self.model!r}.")
         if self.label_values is not None and self.task in ("regression", "ranking"):
-            raise errors.UserError(f"--labels lists classes, and --task={self.task} has none.")
+            raise errors.UserError(f"`labels` lists classes, and `task={self.task}` has none.")
 
     @property
     def architecture(self) -> str:
@@ -62,7 +62,7 @@ class Model:
         except ValueError:
             values = {math.nan}
         if not all(map(math.isfinite, values)):
-            raise errors.UserError(f"--labels must be numbers with commas between, such as -1,1, not {self.labels!r}.")
+            raise errors.UserError(f"`labels` must be numbers with commas between, such as -1,1, not {self.labels!r}.")
         return tuple(sorted(values))
 
 
@@ -116,7 +116,7 @@ class Runtime:
 
     def __attrs_post_init__(self) -> None:
         if self.workers and self.runtime != "remote":
-            raise errors.UserError("--workers needs --runtime=remote.")
+            raise errors.UserError("`workers` needs `runtime=remote`.")
 
 
 @attrs.frozen
@@ -127,7 +127,7 @@ class Privacy:
 
     def __attrs_post_init__(self) -> None:
         if (self.dp_epsilon is None) != (self.dp_delta is None) or (self.dp_clip and not self.dp_epsilon):
-            raise errors.UserError("A private run needs both --dp_epsilon and --dp_delta.")
+            raise errors.UserError("A private run needs both `dp_epsilon` and `dp_delta`.")
 
 
 @attrs.frozen
@@ -143,11 +143,11 @@ class Settings:
 
     def __attrs_post_init__(self) -> None:
         if self.data.train_data is None and (self.data.test_data or self.runtime.workers):
-            raise errors.UserError("--train_data is missing.")
+            raise errors.UserError("`train_data` is missing.")
         if self.privacy.dp_epsilon and self.rounds.update_dtype != "float32":
-            raise errors.UserError("A private run needs --update_dtype=float32: rounding would break the clip's bound.")
+            raise errors.UserError("A private run needs `update_dtype=float32`: rounding would break the clip's bound.")
         if "" in (self.data.train_data, self.data.test_data, self.outputs.output_dir):
-            raise errors.UserError("--train_data, --test_data and --output_dir cannot be empty. Is a variable unset?")
+            raise errors.UserError("`train_data`, `test_data` and `output_dir` cannot be empty. Is a variable unset?")
 
     @property
     def output_dir(self) -> str:

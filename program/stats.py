@@ -67,12 +67,11 @@ def describe(options: Options) -> dict[str, Any]:
 
 
 async def _plain(options: Options, source: "SvmlightDataSource", loader: "ClientLoader") -> dict[str, Any]:
-    from program_logic import profiles
-    from program_logic.computations import statistics
+    from program_logic.computations.first_pass import statistics, summaries
     from program_logic.data import limits
 
     found = await statistics.collect_statistics(source, loader)
-    profiles.report_faults(found, statistics.ANY_TASK, options.reading.skip_bad_clients)
+    summaries.report_faults(found, statistics.ANY_TASK, options.reading.skip_bad_clients)
     features, columns, labels = loader.features, found.columns, found.labels
     commonest = (-columns.counts).argsort(kind="stable")[: options.top]
     indexed = found.width > features.offset and not features.hash_buckets

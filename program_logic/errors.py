@@ -9,7 +9,10 @@ FAULT_START, FAULT_END = "<fedlight>", "</fedlight>"
 
 
 class UserError(Exception):
-    """A mistake or mishap whose message says all that the user needs: it is shown without a traceback."""
+    """A mistake or mishap whose message says all that the user needs: it is shown without a traceback.
+
+    A message names an argument in backticks, as `task` or `task=ranking`. The commands show that as their flag.
+    """
 
 
 class DataError(UserError):

@@ -5,10 +5,11 @@ import json
 import attrs
 import numpy as np
 
-from program_logic import errors, profiles
-from program_logic.data import features as features_lib
+from program_logic import errors
+from program_logic.computations.first_pass import summaries
+from program_logic.data.features import features as features_lib
 from program_logic.models import model as model_lib
-from program_logic.models import released
+from program_logic.models.released import model_files
 
 
 class WarmStart:
@@ -16,27 +17,27 @@ class WarmStart:
 
     def __init__(self, directory: str, features: features_lib.Features) -> None:
         self._directory = directory
-        self.spec, self._weights = released.read_model(directory)
-        stored, wanted = released.read_record(directory).features, json.loads(json.dumps(features.settings()))
-        for name, flag in ("hash_buckets", "--hash_buckets"), ("config", "--feature_config"):
+        self.spec, self._weights = model_files.read_model(directory)
+        stored, wanted = model_files.read_record(directory).features, json.loads(json.dumps(features.settings()))
+        for name, flag in ("hash_buckets", "`hash_buckets`"), ("config", "`feature_config`"):
             if stored[name] != wanted[name]:
                 raise self._mismatch(f"another {flag}, so its columns mean other things")
 
-    def declare(self, declared: profiles.Declared) -> profiles.Declared:
+    def declare(self, declared: summaries.Declared) -> summaries.Declared:
         """`declared`, with the model's own shape."""
         spec = self.spec
         if declared.task not in ("auto", spec.task):
-            raise self._mismatch(f"--task={spec.task}")
+            raise self._mismatch(f"`task={spec.task}`")
         if declared.labels is not None and set(declared.labels) != set(spec.labels):
-            raise self._mismatch(f"the labels {profiles.show_labels(spec.labels)}")
+            raise self._mismatch(f"the labels {summaries.show_labels(spec.labels)}")
         if declared.architecture != spec.architecture:
-            raise self._mismatch(f"--model={'FILE.py:FN' if spec.architecture == 'custom' else spec.architecture}")
+            raise self._mismatch(f"`model={'FILE.py:FN' if spec.architecture == 'custom' else spec.architecture}`")
         loss = spec.loss if declared.loss == "auto" else declared.loss
         return attrs.evolve(
             declared, task=spec.task, labels=spec.labels or None, loss=loss, hidden_units=spec.hidden_units
         )
 
-    def widen(self, profile: profiles.Profile) -> profiles.Profile:
+    def widen(self, profile: summaries.PopulationSummary) -> summaries.PopulationSummary:
         """`profile`, with room for the model's columns and with its scale of the target."""
         old, width = self.spec, max(profile.spec.width, self.spec.width)
         spec = attrs.evolve(profile.spec, width=width, target_mean=old.target_mean, target_scale=old.target_scale)
@@ -62,4 +63,4 @@ class WarmStart:
         return model_lib.Weights((grown, *dense), (scale, *frozen))
 
     def _mismatch(self, what: str) -> errors.UserError:
-        return errors.UserError(f"--warm_start cannot use {self._directory}: it was trained with {what}.")
+        return errors.UserError(f"`warm_start` cannot use {self._directory}: it was trained with {what}.")

@@ -18,7 +18,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from program_logic.data import decoding
+from program_logic.data.svmlight import decoding
 
 # A row is (line, labels, qid, {index: value}, comment). A reading is all rows, or the line of the first fault.
 Row = tuple[int, list[float], bytes, dict[int, float], bytes]

@@ -34,7 +34,7 @@ from tools import run_contents
 # The function whose calls are the phase. A kill is counted under the last of these that it finds running.
 PHASES = {
     "elsewhere": "program.main:main",
-    "first pass": "program_logic.computations.statistics:collect_statistics",
+    "first pass": "program_logic.computations.first_pass.statistics:collect_statistics",
     "round": "program_logic.training_rounds:RoundRunner.run",
     "retry": "program_logic.training_rounds:RoundRunner._retry",
     "evaluation": "program_logic.training:_Evaluator.evaluate",

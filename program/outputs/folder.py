@@ -49,11 +49,11 @@ class OutputFolder:
             return None
         found = differences(self.saved_record, record)
         if total_rounds < self.saved_round:
-            found.append(f"--total_rounds is {total_rounds}, and the run has reached round {self.saved_round}")
+            found.append(f"`total_rounds` is {total_rounds}, and the run has reached round {self.saved_round}")
         if found:
             raise errors.UserError(
                 "\n  ".join([f"{self.path} holds a run that this command cannot resume:", *found])
-                + "\nResume it with the settings and clients it had, or name another --output_dir."
+                + "\nResume it with the settings and clients it had, or name another `output_dir`."
             )
         return self.saved_record.facts
 
@@ -103,7 +103,7 @@ class OutputFolder:
         names = ", ".join(repr(str(entry.relative_to(self.path))) for entry in entries[:3])
         return errors.UserError(
             f"{self.path} is not empty ({names}{', ...' if len(entries) > 3 else ''}) and holds no checkpoint of this "
-            "command. Nothing was changed: name a new or empty --output_dir."
+            "command. Nothing was changed: name a new or empty `output_dir`."
         )
 
 
@@ -111,10 +111,10 @@ class OutputFolder:
 def open_folder(output_dir: durable.StrPath) -> Iterator[OutputFolder]:
     """Locks and checks the folder, and handles SIGTERM and Ctrl-C until the block ends."""
     if "://" in os.fspath(output_dir):
-        raise errors.UserError(f"{output_dir} is a URL: --output_dir needs a folder on a mounted file system.")
+        raise errors.UserError(f"{output_dir} is a URL: `output_dir` needs a folder on a mounted file system.")
     path = pathlib.Path(os.path.expanduser(output_dir)).absolute()  # A shell leaves the ~ in --flag=~/name alone.
     if path.exists() and not path.is_dir():
-        raise errors.UserError(f"{path} is a file: --output_dir needs a folder.")
+        raise errors.UserError(f"{path} is a file: `output_dir` needs a folder.")
     durable.make_folder(path)
     with _locked(path), signals.catching_signals() as stop_request:
         folder = OutputFolder(path, stop_request)
@@ -146,7 +146,7 @@ def _locked(path: pathlib.Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise errors.UserError(
-                f"{path} is in use by another run. Wait for that to end, or name another --output_dir."
+                f"{path} is in use by another run. Wait for that to end, or name another `output_dir`."
             ) from None
         yield
     finally:

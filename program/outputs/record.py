@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from program_logic.data.population import Client
+from program_logic.data.population.listing import Client
 
 Population = Mapping[str, int | None]  # Each client's size in bytes by its id; None where the file is out of sight.
 _CLIENTS_NAMED = 3
@@ -55,7 +55,7 @@ def _setting_differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) ->
     wanted = json.loads(json.dumps(wanted))  # As it would be stored: a tuple equals a list.
     for name in sorted(saved.keys() | wanted.keys()):
         if saved.get(name) != wanted.get(name):
-            yield f"--{name} was {_show(saved.get(name))}, and is now {_show(wanted.get(name))}"
+            yield f"`{name}` was {_show(saved.get(name))}, and is now {_show(wanted.get(name))}"
 
 
 def _show(value: Any) -> str:

@@ -181,10 +181,10 @@ class _Channel:
         if status == _Status.UNAVAILABLE and ("SSL_ERROR_SSL" in details or "Peer name" in details):
             return SiteError(
                 f"the worker at {address} has no valid certificate for site {site}: it is another site's, from another"
-                " authority, or out of date. Check --workers, and --tls_dir at both ends."
+                " authority, or out of date. Check `workers`, and `tls_dir` at both ends."
             )
         if status == _Status.DEADLINE_EXCEEDED:
-            cause = f"did not answer within {self._endpoint.deadline_seconds:g} s (--worker_deadline)"
+            cause = f"did not answer within {self._endpoint.deadline_seconds:g} s (`worker_deadline`)"
         elif status == _Status.FAILED_PRECONDITION and "xecutor" in details:  # gRPC reconnected, to a new engine.
             cause = "was restarted"
         elif status in (_Status.UNAVAILABLE, _Status.CANCELLED):

@@ -11,7 +11,8 @@ import tensorflow_federated as tff
 from program.runtimes import allocator, client_cache, context, graphs
 from program.runtimes.values import Value
 from program_logic.computations import clients
-from program_logic.data import files, packing
+from program_logic.data import packing
+from program_logic.data.svmlight import files
 
 DEFAULT_CACHE_BYTES = 4 * 2**30
 _LARGE_FILE_BYTES = 2**23

@@ -27,7 +27,7 @@ from program.runtimes.connection import Endpoint, SiteDown, SiteError
 from program.runtimes.embedded import DEFAULT_CACHE_BYTES
 from program.runtimes.remote_site import RemoteSite, Traffic
 from program_logic import errors
-from program_logic.data import population
+from program_logic.data.population import listing
 
 log = logging.getLogger("fedlight")
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class WorkerContext(context.SiteContext):
                 if retries == self._max_retries:
                     raise SiteError(
                         f"{error}. Gave up after {retries} {'retry' if retries == 1 else 'retries'}"
-                        " (--max_worker_retries). Once it is back, run the same command to go on."
+                        " (`max_worker_retries`). Once it is back, run the same command to go on."
                     ) from None
                 pause = min(_FIRST_PAUSE_SECONDS * 2**retries, _LONGEST_PAUSE_SECONDS)
                 log.warning("Retry %d of %d in %d s: %s.", retries + 1, self._max_retries, pause, error)
@@ -107,12 +107,12 @@ class Runtime:
 
     context: WorkerContext
     sites: int | tuple[str, ...]
-    list_clients: Callable[[str], tuple[population.Client, ...]]
+    list_clients: Callable[[str], tuple[listing.Client, ...]]
 
 
 @contextlib.contextmanager
 def local_worker(
-    clients: Sequence[population.Client],
+    clients: Sequence[listing.Client],
     deadline_seconds: float = DEFAULT_DEADLINE_SECONDS,
     max_retries: int = DEFAULT_MAX_RETRIES,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
@@ -131,10 +131,10 @@ def local_worker(
         folders = {os.path.commonpath(list(folders))}
     count = sites or len(os.sched_getaffinity(0))
     with server.serving_in_background(Sandbox({folder: folder for folder in folders})) as address:
-        endpoint = Endpoint("local", address, deadline_seconds, advice="--runtime=embedded may show the cause")
+        endpoint = Endpoint("local", address, deadline_seconds, advice="`runtime=embedded` may show the cause")
         worker = CachingSite(endpoint, cache_bytes, {path: real for path, real in real_paths.items() if path != real})
         with contextlib.closing(WorkerContext([worker] * count, max_retries)) as worker_context:
-            yield Runtime(worker_context, count, population.list_clients)
+            yield Runtime(worker_context, count, listing.list_clients)
 
 
 @contextlib.contextmanager
@@ -155,7 +155,7 @@ def remote_workers(
       cache_bytes: How much each worker may keep of its parsed clients.
     """
     if not addresses:
-        raise errors.UserError("--runtime=remote needs --workers=SITE=HOST:PORT,...")
+        raise errors.UserError("`runtime=remote` needs `workers=SITE=HOST:PORT,...`")
     # Sums merge in this order, so it must not depend on how the flag was written.
     workers = {
         site: CachingSite(_endpoint(site, addresses[site], tls_dir, deadline_seconds), cache_bytes)
@@ -174,7 +174,7 @@ def _endpoint(site: str, address: str, tls_dir: str | None, deadline_seconds: fl
         return Endpoint(site, address, deadline_seconds)
     if not tls_dir:
         raise errors.UserError(
-            f"the worker at {address} can be reached only with --tls_dir, the coordinator/ folder that"
+            f"the worker at {address} can be reached only with `tls_dir`, the coordinator/ folder that"
             " `python -m program.certificates` wrote."
         )
     credentials = grpc.ssl_channel_credentials(**tls.coordinator_credentials(tls_dir))

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from program import settings as settings_lib
-from program_logic.data import population
+from program_logic.data.population import listing
 
 if TYPE_CHECKING:
     from program_logic.data.source import SvmlightDataSource
 
 log = logging.getLogger("fedlight")
-Clients = tuple[population.Client, ...]
+Clients = tuple[listing.Client, ...]
 
 
 class Runtime:
@@ -22,7 +22,7 @@ class Runtime:
 
     def __init__(self, settings: settings_lib.Runtime, stack: contextlib.ExitStack) -> None:
         self._settings, self._stack = settings, stack
-        self._listed: list[population.Client] = []
+        self._listed: list[listing.Client] = []
         self._started: _Started | None = None
 
     @property
@@ -33,13 +33,11 @@ class Runtime:
         """The clients that `data` names. List all that will be read before asking for a `source`."""
         if data is None:
             return ()
-        clients = (
-            self._start().list_clients(data) if self._settings.runtime == "remote" else population.list_clients(data)
-        )
+        clients = self._start().list_clients(data) if self._settings.runtime == "remote" else listing.list_clients(data)
         self._listed += clients
         return clients
 
-    def source(self, clients: Sequence[population.Client], seed: int = 0) -> "SvmlightDataSource":
+    def source(self, clients: Sequence[listing.Client], seed: int = 0) -> "SvmlightDataSource":
         """A data source with this runtime's layout of sites. From here on, the runtime is TFF's current context."""
         from program_logic.data.source import SvmlightDataSource
 
@@ -63,7 +61,7 @@ class Runtime:
             from program.runtimes import embedded
 
             context = embedded.EmbeddedContext(cache_bytes=cache_bytes)
-            return _Started(context, context.sites, population.list_clients)
+            return _Started(context, context.sites, listing.list_clients)
         from program.runtimes import addresses, remote
 
         limits = flags.worker_deadline, flags.max_worker_retries, cache_bytes

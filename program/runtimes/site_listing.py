@@ -14,12 +14,12 @@ import tensorflow_federated as tff
 from program.runtimes.connection import ComputationFailed
 from program.runtimes.remote_site import RemoteSite
 from program_logic import errors
-from program_logic.data import population
+from program_logic.data.population import listing
 
 log = logging.getLogger("fedlight")
 
 
-def list_clients(data: str, sites: Mapping[str, RemoteSite]) -> tuple[population.Client, ...]:
+def list_clients(data: str, sites: Mapping[str, RemoteSite]) -> tuple[listing.Client, ...]:
     """The clients of `data`, with the ids and order that the same files have in one local folder or manifest.
 
     Where two sites use one file name, no such folder could exist. Ids are then `SITE/FOLDER/NAME`, as for the
@@ -27,7 +27,7 @@ def list_clients(data: str, sites: Mapping[str, RemoteSite]) -> tuple[population
     """
     if os.path.isfile(data):
         return _from_manifest(data, sites)
-    by_site = {name: population.clients_from_names(_list_folder(site, data), name) for name, site in sites.items()}
+    by_site = {name: listing.clients_from_names(_list_folder(site, data), name) for name, site in sites.items()}
     clients = [client for held in by_site.values() for client in held]
     if not clients:
         raise errors.UserError(
@@ -41,14 +41,14 @@ def list_clients(data: str, sites: Mapping[str, RemoteSite]) -> tuple[population
     return tuple(sorted(clients, key=lambda client: client.id))
 
 
-def _from_manifest(path: str, sites: Collection[str]) -> tuple[population.Client, ...]:
-    clients = population.list_clients(path, local=False)
+def _from_manifest(path: str, sites: Collection[str]) -> tuple[listing.Client, ...]:
+    clients = listing.list_clients(path, local=False)
     for client in clients:
         if client.site is None:
-            raise errors.UserError(f"{path} gives no site for the client {client.id!r}. --runtime=remote needs one.")
+            raise errors.UserError(f"{path} gives no site for the client {client.id!r}. `runtime=remote` needs one.")
         if client.site not in sites:
             raise errors.UserError(
-                f"{path} puts the client {client.id!r} at the site {client.site!r}, which is not in --workers."
+                f"{path} puts the client {client.id!r} at the site {client.site!r}, which is not in `workers`."
                 f" {errors.nearest(client.site, sites)}"
             )
     return clients

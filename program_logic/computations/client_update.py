@@ -38,7 +38,7 @@ class ClientSettings:
     def __attrs_post_init__(self) -> None:
         if self.learning_rate * self.penalty > 1 - 1e-6:
             raise errors.UserError(
-                "--client_learning_rate times (--l2 + --proximal_strength) must be below 1, or each step overshoots."
+                "`client_learning_rate` times (--l2 + `proximal_strength`) must be below 1, or each step overshoots."
             )
 
     @property

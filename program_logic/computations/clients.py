@@ -6,8 +6,9 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.data import decoding, files, packing, segments
-from program_logic.data import features as features_lib
+from program_logic.data import packing, segments
+from program_logic.data.features import features as features_lib
+from program_logic.data.svmlight import decoding, files
 from program_logic.models import tasks
 
 PATHS = tff.TensorType(np.str_, [None])

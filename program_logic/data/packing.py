@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.data import decoding, segments
-from program_logic.data import features as features_lib
+from program_logic.data import segments
+from program_logic.data.features import features as features_lib
+from program_logic.data.svmlight import decoding
 
 CHUNK = 8  # Non-zeros in a chunk. A row's last chunk is padded with zeros.
 

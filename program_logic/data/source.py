@@ -14,8 +14,8 @@ import numpy as np
 import tensorflow_federated as tff
 
 from program_logic import errors
-from program_logic.data import client_data, population
-from program_logic.data.population import Client
+from program_logic.data.population import client_data, listing
+from program_logic.data.population.listing import Client
 
 _GROUP_CLIENTS, _GROUP_BYTES = 512, 64 * 2**20
 _CLIENT_OVERHEAD_BYTES = 4096  # What even an empty client costs, as so much text.
@@ -29,7 +29,7 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
     every layout and wherever the files lie.
 
     Args:
-      clients: What `population.list_clients` takes (a folder, glob, file or manifest), or what it gives.
+      clients: What `listing.list_clients` takes (a folder, glob, file or manifest), or what it gives.
       seed: Fixes the cohorts.
       sites: The layout. None: one client at each site. A number: that many sites, balanced by file size.
         Names: a site for each, in that order, with the clients whose `site` it is. A site may get no client.
@@ -39,7 +39,7 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
         self, clients: Sequence[Client] | str | os.PathLike, seed: int = 0, sites: int | Sequence[str] | None = None
     ):
         if isinstance(clients, str | os.PathLike):
-            clients = population.list_clients(clients)
+            clients = listing.list_clients(clients)
         if not clients or (sites is not None and (sites < 1 if isinstance(sites, int) else not sites)):
             raise ValueError("A data source needs at least one client and one site.")
         self.clients = tuple(sorted(clients, key=lambda client: (client.id, client.site or "")))

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import features as features_lib
 from program_logic.data import limits
+from program_logic.data.features import features as features_lib
 from program_logic.models import heads, keras_head, tasks
 
 
@@ -46,11 +46,11 @@ class ModelSpec:
     def __attrs_post_init__(self) -> None:
         count = len(self.labels)
         if self.task == "regression" and self.loss != "auto":
-            raise errors.UserError(f"--loss={self.loss} does not apply to regression, which uses the squared error.")
+            raise errors.UserError(f"`loss={self.loss}` does not apply to regression, which uses the squared error.")
         if self.task == "binary" and count != 2:
-            raise errors.UserError(f"A binary task needs 2 labels, not {count}. Check --task and --labels.")
+            raise errors.UserError(f"A binary task needs 2 labels, not {count}. Check `task` and `labels`.")
         if count < (least := {"multiclass": 2, "multilabel": 1}.get(self.task, 0)):
-            raise errors.UserError(f"A {self.task} task needs {least} or more labels, not {count}. Check --labels.")
+            raise errors.UserError(f"A {self.task} task needs {least} or more labels, not {count}. Check `labels`.")
         if count > limits.MAX_CLASSES:
             raise errors.UserError(f"There are more labels than the limit of {limits.MAX_CLASSES:,}.")
 
@@ -67,7 +67,7 @@ class ModelSpec:
         if self.width * self.units > limits.MAX_MODEL_WEIGHTS:
             raise errors.UserError(
                 f"{culprit}A table of {self.width:,} columns by {self.units:,} is past the limit of "
-                f"{limits.MAX_MODEL_WEIGHTS:,} weights. Fold the indices with --hash_buckets."
+                f"{limits.MAX_MODEL_WEIGHTS:,} weights. Fold the indices with `hash_buckets`."
             )
 
 

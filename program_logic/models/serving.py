@@ -9,13 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from program_logic.data import fields, preprocessing
-from program_logic.data.entries import Entries
-from program_logic.data.feature_config import Feature
-from program_logic.data.rows import Fault, describe_fault, first_fault
-from program_logic.models import canonical, released, serving_inputs
+from program_logic.data.features import fields, preprocessing
+from program_logic.data.features.entries import Entries
+from program_logic.data.features.feature_config import Feature
+from program_logic.data.svmlight.rows import Fault, describe_fault, first_fault
 from program_logic.models.model import Model, Weights
-from program_logic.models.released import read_model, read_record
+from program_logic.models.released import canonical, model_files, serving_inputs
+from program_logic.models.released.model_files import read_model, read_record
 
 __all__ = ["export_model", "read_model", "read_record"]
 
@@ -45,8 +45,8 @@ def export_model(directory: str | os.PathLike, model: Model, weights: Weights) -
             raise OSError(error.message.rpartition("; ")[2]) from error
     canonical.renumber_functions(pathlib.Path(directory))
     logged = {feature.node_name: _column_names(feature) for feature in _logged(model)}
-    record = released.Record(model.spec, model.features.settings(), logged, *map(len, weights))
-    released.write_record(pathlib.Path(directory), record)
+    record = model_files.Record(model.spec, model.features.settings(), logged, *map(len, weights))
+    model_files.write_record(pathlib.Path(directory), record)
 
 
 def _build_servable(model: Model, weights: Weights) -> tf.Module:

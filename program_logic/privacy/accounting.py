@@ -32,9 +32,9 @@ class Budget:
     def __attrs_post_init__(self) -> None:
         # Beyond these bounds the accountant's floating-point error is no longer negligible.
         if not 1e-2 <= self.epsilon <= 1e6:
-            raise errors.UserError(f"--dp_epsilon must be between 0.01 and 1,000,000, not {self.epsilon}.")
+            raise errors.UserError(f"`dp_epsilon` must be between 0.01 and 1,000,000, not {self.epsilon}.")
         if not 1e-12 <= self.delta < 1:
-            raise errors.UserError(f"--dp_delta must be at least 1e-12 and below 1, not {self.delta}.")
+            raise errors.UserError(f"`dp_delta` must be at least 1e-12 and below 1, not {self.delta}.")
 
     def spent(self, events: Events) -> float:
         """The epsilon of `events` at this delta. The grid of losses errs upward, typically by a part in 10,000."""

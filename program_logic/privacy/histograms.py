@@ -24,7 +24,7 @@ class Bounds:
     def __attrs_post_init__(self) -> None:
         for flag, bound in (("max_keys_per_client", self.max_keys), ("max_count_per_key", self.max_count)):
             if not 0 < bound <= MAX_BOUND:
-                raise errors.UserError(f"--{flag} must be above 0 and at most {MAX_BOUND:,}, not {bound}.")
+                raise errors.UserError(f"`{flag}` must be above 0 and at most {MAX_BOUND:,}, not {bound}.")
 
 
 @attrs.frozen
@@ -42,13 +42,13 @@ class PrivateHistogram:
 
     def __attrs_post_init__(self) -> None:
         if not 1e-6 <= self.epsilon <= 1e6:
-            raise errors.UserError(f"--dp_epsilon must be between 1e-6 and 1,000,000, not {self.epsilon}.")
+            raise errors.UserError(f"`dp_epsilon` must be between 1e-6 and 1,000,000, not {self.epsilon}.")
         if not (self.delta == 0 or 1e-30 <= self.delta < 1):
-            raise errors.UserError(f"--dp_delta must be at least 1e-30 and below 1, not {self.delta}.")
+            raise errors.UserError(f"`dp_delta` must be at least 1e-30 and below 1, not {self.delta}.")
         if not self.closed and not self.delta:
             raise errors.UserError(
-                "Discovering keys needs --dp_delta. Without it, declare them: --labels for a histogram of labels, "
-                "--num_features or --hash_buckets for one of features."
+                "Discovering keys needs `dp_delta`. Without it, declare them: `labels` for a histogram of labels, "
+                "`num_features` or `hash_buckets` for one of features."
             )
 
     def release(self, sums: Mapping[Key, float], domain: Iterable[Key] = ()) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import attrs
 
-from program_logic import errors, profiles, recipe
+from program_logic import defaults, errors
 from program_logic.computations import clients
+from program_logic.computations.first_pass import summaries
 from program_logic.data import source as source_lib
 from program_logic.privacy import accounting, attempts, averaging, curator, sampling, survey, tables
 from program_logic.privacy import ledger as ledger_lib
@@ -38,11 +39,11 @@ class PrivateRun:
     total_rounds: int
     _fingerprint: int | None = attrs.field(default=None, init=False)
 
-    async def survey(self, loader: clients.ClientLoader, declared: profiles.Declared) -> profiles.Profile:
+    async def survey(self, loader: clients.ClientLoader, declared: summaries.Declared) -> summaries.PopulationSummary:
         """The private first pass, charged to the ledger."""
         width, population = survey.declared_width(loader), len(self.source.clients)
         if self.budget.delta >= 1 / population:
-            log.warning("Warning: a --dp_delta of 1 / clients or more allows for giving away a whole client.")
+            log.warning("Warning: a `dp_delta` of 1 / clients or more allows for giving away a whole client.")
         # It takes 2% to 25% of the budget, counted in 1 / noise**2: no more than makes its noise small beside the
         # population.
         whole = self.budget.calibrate().noise_multiplier
@@ -63,15 +64,15 @@ class PrivateRun:
         return profile
 
     def choose(
-        self, profile: profiles.Profile, tuning: recipe.Tuning, clip: float | None = None
-    ) -> tuple[recipe.Recipe, Plan]:
+        self, profile: summaries.PopulationSummary, tuning: defaults.Tuning, clip: float | None = None
+    ) -> tuple[defaults.Hyperparameters, Plan]:
         """Gives the rest of the budget to the rounds, and suits the defaults to that noise. `clip` fixes the clip."""
         population = len(self.source.clients)
         # With a tenth of the clients or so, sampling costs next to nothing in noise, against taking them all.
         cohort = min(tuning.clients_per_round or min(max(math.ceil(population / 10), 50), 1000), population)
         count = self.total_rounds + math.ceil(SPARE_ATTEMPTS * self.total_rounds)
         mechanism = self.budget.calibrate(cohort / population, count, after=self.ledger.events())
-        chosen = recipe.choose_recipe(profile, attrs.evolve(tuning, clients_per_round=cohort))
+        chosen = defaults.choose_recipe(profile, attrs.evolve(tuning, clients_per_round=cohort))
         chosen = attrs.evolve(
             chosen,
             client=attrs.evolve(chosen.client, full_rate_batches=None),  # The clip already evens the clients out.
@@ -81,7 +82,7 @@ class PrivateRun:
         one_step = chosen.client.learning_rate * math.sqrt(profile.row_square + 1) / 4
         return chosen, Plan(*mechanism, initial_clip=clip or one_step, adaptive_clip=clip is None)
 
-    async def begin(self, loader: clients.ClientLoader, chosen: recipe.Recipe, plan: Plan) -> "PrivateParts":
+    async def begin(self, loader: clients.ClientLoader, chosen: defaults.Hyperparameters, plan: Plan) -> "PrivateParts":
         """Reads every client, unless `survey` has: a round is a replay only if nobody's data has changed.
 
         Were only the cohort's data compared, the first round to differ would show who was sampled when.
@@ -123,7 +124,7 @@ class PrivateParts:
     attempts: attempts.Attempts
 
 
-def _server_rate(chosen: recipe.Recipe, noise_multiplier: float) -> float:
+def _server_rate(chosen: defaults.Hyperparameters, noise_multiplier: float) -> float:
     spec, optimizer = chosen.spec, chosen.server_optimizer
     if optimizer == "sgd":  # Its steps are small already.
         return 1.0

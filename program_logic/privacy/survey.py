@@ -9,8 +9,9 @@ import math
 
 import numpy as np
 
-from program_logic import errors, profiles
+from program_logic import errors
 from program_logic.computations import clients
+from program_logic.computations.first_pass import summaries
 from program_logic.data import source as source_lib
 from program_logic.models import model as model_lib
 from program_logic.privacy import survey_labels, survey_tables, tables
@@ -28,16 +29,16 @@ _SLACK_OCTAVES = 2  # Values up to 4 do no harm.
 def declared_width(loader: clients.ClientLoader) -> int:
     if loader.features.width is None:
         raise errors.UserError(
-            "A private run needs --num_features (the highest index) or --hash_buckets, "
+            "A private run needs `num_features` (the highest index) or `hash_buckets`, "
             "since the highest index found could give away the client that holds it."
         )
     return loader.features.width
 
 
 async def private_survey(
-    source: source_lib.SvmlightDataSource, loader: clients.ClientLoader, declared: profiles.Declared, curator: Curator
-) -> profiles.Profile:
-    """What `profiles.survey` finds, in the current context. A bad file counts as an empty one."""
+    source: source_lib.SvmlightDataSource, loader: clients.ClientLoader, declared: summaries.Declared, curator: Curator
+) -> summaries.PopulationSummary:
+    """What `summaries.survey` finds, in the current context. A bad file counts as an empty one."""
     width, population = declared_width(loader), len(source.clients)
     computation = tables.build_tables(loader, survey_tables.survey_site)
 
@@ -72,7 +73,7 @@ async def private_survey(
     )
     row_square = _ROW_SQUARE if norm is None else max(math.exp2(norm - OCTAVE_OF_ONE - 0.5) - 1, 0)
     scales = scale.astype(np.float32) if scaled else None
-    return profiles.Profile(spec, scales, None, row_square, _ROWS_A_CLIENT * population, population)
+    return summaries.PopulationSummary(spec, scales, None, row_square, _ROWS_A_CLIENT * population, population)
 
 
 def _scales(found: SurveyTables, width: int, curator: Curator) -> tuple[np.ndarray, np.ndarray | None]:

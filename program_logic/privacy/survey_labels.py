@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from program_logic import errors, profiles
+from program_logic import errors
+from program_logic.computations.first_pass import summaries
 from program_logic.privacy.curator import Curator
 from program_logic.privacy.survey_tables import CLASSES, DROPPED_LABEL_BITS, KINDS, OCTAVES, SurveyTables
 from program_logic.privacy.tables import Table
@@ -24,7 +25,7 @@ class Targets(NamedTuple):
     target_scale: float = 1.0
 
 
-def find_targets(found: SurveyTables, declared: profiles.Declared, population: int, curator: Curator) -> Targets:
+def find_targets(found: SurveyTables, declared: summaries.Declared, population: int, curator: Curator) -> Targets:
     """Takes from `curator` only for what `declared` leaves open, and for warnings."""
     auto = declared.task == "auto"
     counts = curator.significant(found.kinds.dense(len(KINDS)), 0.15) if auto else np.zeros(len(KINDS))
@@ -47,7 +48,7 @@ def find_targets(found: SurveyTables, declared: profiles.Declared, population: i
     if auto and not any(votes.values()):
         log.warning("Warning: the clients are too few to find the task privately. It is taken to be %s.", targets.task)
     elif auto:
-        log.info("Task: %s, by a private vote of the clients. --task sets another.", targets.task)
+        log.info("Task: %s, by a private vote of the clients. `task` sets another.", targets.task)
     return targets
 
 
@@ -59,17 +60,17 @@ def _classes(
     others = np.sum(found.labels.amounts[~np.isin(found.labels.keys, known)], keepdims=True)
     share = float(curator.significant(others, 0.05 if declared else 0.15)[0]) / population
     if not declared:
-        if task == "auto" and (share or len(labels) > profiles.MOST_GUESSED_CLASSES):
+        if task == "auto" and (share or len(labels) > summaries.MOST_GUESSED_CLASSES):
             raise errors.UserError(
-                "The labels are many or rare, and could be classes or amounts. Say which, with --labels or "
-                "--task=regression."
+                "The labels are many or rare, and could be classes or amounts. Say which, with `labels` or "
+                "`task=regression`."
             )
         if share > 0.1 or len(labels) < (1 if task == "multilabel" else 2):
             raise errors.UserError(
-                "Too few clients hold each label to find them privately. Declare them, as in --labels=-1,1, or name "
-                "a --task that has none."
+                "Too few clients hold each label to find them privately. Declare them, as in `labels=-1,1`, or name "
+                "a `task` that has none."
             )
-        log.info("Labels found privately (--labels declares others): %s", profiles.show_labels(labels))
+        log.info("Labels found privately (`labels` declares others): %s", summaries.show_labels(labels))
     if share:
         log.warning("Warning: by a noisy count, %.0f%% of labels are not the model's, and are ignored.", 100 * share)
     return tuple(labels)

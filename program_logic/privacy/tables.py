@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import clients, statistics
+from program_logic.computations import clients
+from program_logic.computations.first_pass import statistics
 from program_logic.data import packing, segments, site_rows
 from program_logic.data import source as source_lib
 from program_logic.training_rounds import materialize

@@ -148,7 +148,7 @@ def test_resuming_makes_no_first_pass_and_refuses_other_settings(train, deal, mo
     train(*given, "--total_rounds=3")
     with pytest.raises(fl.UserError, match="--seed was 0, and is now 1"):
         train(*given, "--seed=1")
-    monkeypatch.delattr("program_logic.computations.statistics.collect_statistics")
+    monkeypatch.delattr("program_logic.computations.first_pass.statistics.collect_statistics")
     resumed = train(*given, "--total_rounds=6")
     for name in "saved_model.pb", "variables/variables.data-00000-of-00001":
         assert (resumed / "model" / name).read_bytes() == (unbroken / "model" / name).read_bytes()

@@ -8,7 +8,8 @@ import pytest
 
 from program import flags, partition
 from program_logic import errors
-from program_logic.data import population, streaming
+from program_logic.data.population import listing
+from program_logic.data.svmlight import streaming
 
 ROWS = [b"%s %d:0.50  # row \xe9\r\n" % ([b"1", b"+1", b"-1", b"-1.0"][n // 150], n) for n in range(600)]
 
@@ -88,7 +89,7 @@ def test_a_field_names_clients_but_never_a_path(split, tmp_path):
     clients = split(b"".join(rows), "--field=user")
     assert sorted(clients.values()) == sorted(rows[n :: len(values)] for n in range(len(values)))
     assert "client_ann.svm" in clients and not any("/" in name for name in clients)
-    assert len(population.list_clients(tmp_path / "out0")) == len(values)
+    assert len(listing.list_clients(tmp_path / "out0")) == len(values)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["all.svm", "out0"]
 
     folded = split(b"".join(rows), "--field=user", "--num_clients=3")

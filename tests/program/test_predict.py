@@ -10,11 +10,12 @@ from sklearn import datasets
 
 from program import predict
 from program_logic import errors
-from program_logic.data import streaming
-from program_logic.data.feature_config import parse_feature_config
-from program_logic.data.features import Features
-from program_logic.models import prediction, serving
+from program_logic.data.features.feature_config import parse_feature_config
+from program_logic.data.features.features import Features
+from program_logic.data.svmlight import streaming
+from program_logic.models import serving
 from program_logic.models.model import Model, ModelSpec, Weights
+from program_logic.models.released import prediction
 
 LOGGED = """
 - {name: qid, trainable: false, log_at_inference: true, serving_info: {required: false}}
@@ -138,7 +139,10 @@ def test_predictions_are_in_the_users_labels(score, tmp_path, task, labels, expe
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(CLEAN + b"1 2:secret\n", "data.svm:6: a value is not a number$"), (gzip.compress(CLEAN)[:-5], "truncated")],
+    [
+        (CLEAN + b"1 2:secret\n", "data.svm:6: a value is not a number$"),
+        (gzip.compress(CLEAN, mtime=0)[:-5], "truncated"),
+    ],
 )
 def test_a_fault_leaves_the_earlier_output_as_it_was(model, tmp_path, content, message):
     (tmp_path / "data.svm").write_bytes(content)

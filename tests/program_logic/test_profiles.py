@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import program_logic as fl
-from program_logic import profiles
+from program_logic.computations.first_pass import summaries
 from program_logic.data import source as source_lib
 
 
@@ -106,5 +106,5 @@ def test_skipped_clients_are_named_once_and_shape_nothing(survey, said):
 
 def test_an_unseen_test_label_gets_a_warning(in_process, plain_loader, population_of, said):
     source = population_of("1 1:1\n4 9:1\n")
-    asyncio.run(profiles.check_test_clients(source, plain_loader, fl.ModelSpec("binary", 2, (0, 1))))
+    asyncio.run(summaries.check_test_clients(source, plain_loader, fl.ModelSpec("binary", 2, (0, 1))))
     assert "training does not have (4)" in said()

@@ -13,7 +13,7 @@ import tensorflow_federated as tff
 from program.outputs.checkpoints import CheckpointManager
 from program.runtimes.embedded import EmbeddedContext
 from program_logic import errors, training
-from program_logic.data.population import Client
+from program_logic.data.population.listing import Client
 from program_logic.data.source import SvmlightDataSource
 from program_logic.training_rounds import RetriesExhaustedError, unsound_round
 

@@ -13,7 +13,7 @@ import pytest
 
 from program import flags, program
 from program.settings import Settings
-from program_logic.models.released import read_model
+from program_logic.models.released.model_files import read_model
 
 ROOT = Path(__file__).parents[3]
 SITES = ("north", "south [2]", "west")

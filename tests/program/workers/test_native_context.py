@@ -9,9 +9,10 @@ import tensorflow_federated as tff
 
 from program.outputs.checkpoints import CheckpointManager
 from program.runtimes.embedded import EmbeddedContext
-from program_logic import SvmlightDataSource, profiles, train_model
+from program_logic import SvmlightDataSource, train_model
 from program_logic.computations.clients import ClientLoader
 from program_logic.computations.evaluation import Evaluator
+from program_logic.computations.first_pass import summaries
 from program_logic.computations.stock_averaging import StockAveraging
 from program_logic.models.model import Model
 
@@ -36,7 +37,7 @@ def test_the_first_pass_training_and_evaluation(tmp_path, deal_clients, start_wo
     process = build_process(StockAveraging(tff.learning.robust_aggregator()))
 
     async def job(checkpoints):
-        profile = await profiles.survey(source, loader, profiles.Declared(feature_scaling="none"))
+        profile = await summaries.survey(source, loader, summaries.Declared(feature_scaling="none"))
         return await train_model(
             train_process=process,
             train_data_source=source,

@@ -16,7 +16,7 @@ from program.runtimes import addresses, remote
 from program.runtimes.connection import ComputationFailed, SiteError
 from program.runtimes.embedded import EmbeddedContext
 from program_logic.computations import clients
-from program_logic.data.population import list_clients
+from program_logic.data.population.listing import list_clients
 from program_logic.data.source import SvmlightDataSource
 from program_logic.errors import DataError, UserError
 

@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import decoding, limits
-from program_logic.data.decoding import DecodeOptions, Fault
+from program_logic.data import limits
+from program_logic.data.svmlight import decoding
+from program_logic.data.svmlight.decoding import DecodeOptions, Fault
 
 
 def trace(options, each=lambda rows: (rows, decoding.no_fault())):

@@ -7,8 +7,8 @@ import attrs
 import pytest
 
 from program_logic import errors
-from program_logic.data import bounded_yaml
-from program_logic.data.feature_config import Feature, Step, load_feature_config
+from program_logic.data.features import bounded_yaml
+from program_logic.data.features.feature_config import Feature, Step, load_feature_config
 
 CLEAN = """\
 - name: query_text
@@ -127,7 +127,7 @@ OUTSIZED = {
 }
 REFUSE_ALL = """
 import sys
-from program_logic.data.feature_config import load_feature_config
+from program_logic.data.features.feature_config import load_feature_config
 from program_logic.errors import UserError
 for path in sys.argv[1:]:
     try:

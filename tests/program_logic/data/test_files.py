@@ -9,7 +9,8 @@ import pytest
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import files, limits, streaming
+from program_logic.data import limits
+from program_logic.data.svmlight import files, streaming
 
 TEXT = b"1 3:0.5 8:2\n0 4:1\n"
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
@@ -79,7 +80,8 @@ def test_a_missing_file_or_a_folder_is_a_fault(read, tmp_path):
 REFUSE_UNDER_A_CAP = """
 import resource, sys
 import tensorflow as tf
-from program_logic.data import decoding, files
+from program_logic.data.svmlight import decoding
+from program_logic.data.svmlight import files
 
 def read_both_ways(path):
     return files.read_in_process(path)[1], graph(tf.constant(path))[1].cause.numpy().decode()

@@ -5,7 +5,7 @@ import pytest
 
 from program_logic import errors
 from program_logic.data import limits
-from program_logic.data.population import Client, clients_from_names, list_clients
+from program_logic.data.population.listing import Client, clients_from_names, list_clients
 
 BYSTANDERS = [".DS_Store", "README.md", "Readme", "LICENSE.txt", "a.svm~", "clients.csv", "_SUCCESS", "a.svm.query"]
 

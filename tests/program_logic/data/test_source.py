@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic import errors
-from program_logic.data.population import Client
+from program_logic.data.population.listing import Client
 from program_logic.data.source import SvmlightDataSource
 
 CLIENTS = [Client(f"{n:02d}", f"/data/{n:02d}", "north" if n < 25 else "south", 1000 * n) for n in range(30)]

@@ -8,7 +8,7 @@ import tensorflow as tf
 from sklearn.datasets import dump_svmlight_file
 
 from program_logic import errors
-from program_logic.data.svmlight import decode_libsvm, read_svmlight
+from program_logic.data.svmlight.reading import decode_libsvm, read_svmlight
 
 LINES = ["1 0:2 3:0.5", "-1", "2.5 9:4 1:1"]
 DENSE = np.zeros([3, 10], np.float32)

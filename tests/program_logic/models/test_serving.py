@@ -8,9 +8,9 @@ import tensorflow as tf
 import yaml
 
 from program_logic import errors
-from program_logic.data import decoding
-from program_logic.data.feature_config import parse_feature_config
-from program_logic.data.features import Features
+from program_logic.data.features.feature_config import parse_feature_config
+from program_logic.data.features.features import Features
+from program_logic.data.svmlight import decoding
 from program_logic.models import serving
 from program_logic.models.model import Model, ModelSpec, Weights
 

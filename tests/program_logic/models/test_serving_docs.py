@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from program_logic.data import decoding
-from program_logic.data.features import Features, load_feature_config
+from program_logic.data.features.features import Features, load_feature_config
+from program_logic.data.svmlight import decoding
 from program_logic.models import serving
 from program_logic.models.model import Model, ModelSpec
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from program_logic import errors
 from program_logic.data import limits
-from program_logic.data.partition_input import Keyed
+from program_logic.data.population.partition_input import Keyed
 
 _DRAWS_AT_ONCE = 2**14
 _MOST_SHARES = 2**26  # Labels times clients, at 8 bytes each.
@@ -76,7 +76,7 @@ def _dealer(split: Split, randoms: list[np.random.Generator]) -> _Dealer:
     of_query = [_Remembered(lambda _, part=part: next(part)) for part in turns]
 
     def by_query(batch: Keyed, held_out: list[bool]) -> list[int]:
-        batch.refuse([not qid for qid in batch.qids], "the row has no qid; give --query_file, or another --method")
+        batch.refuse([not qid for qid in batch.qids], "the row has no qid; give `query_file`, or another `method`")
         return [of_query[part][qid] for part, qid in zip(held_out, batch.qids, strict=True)]
 
     return by_query
@@ -89,10 +89,10 @@ def _skewed(clients: int, alpha: float, random: np.random.Generator) -> _Dealer:
     still_empty = random.permutation(clients).tolist()
 
     def by_label(batch: Keyed, held_out: list[bool]) -> list[int]:
-        batch.refuse(batch.labels != np.round(batch.labels), "--method=dirichlet needs classes, not fractional labels")
+        batch.refuse(batch.labels != np.round(batch.labels), "`method=dirichlet` needs classes, not fractional labels")
         labels, kinds = np.unique(batch.labels, return_inverse=True)
         if len(bounds.keys() | labels.tolist()) > most_labels:
-            raise errors.DataError(f"{batch.path}: over {most_labels} labels are too many for --method=dirichlet here")
+            raise errors.DataError(f"{batch.path}: over {most_labels} labels are too many for `method=dirichlet` here")
         draws, owners = random.random(len(kinds)), np.zeros(len(kinds), int)
         for kind, label in enumerate(labels.tolist()):
             rows = np.flatnonzero(kinds == kind)

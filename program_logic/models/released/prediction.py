@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import streaming
-from program_logic.models import csv_rows, released
+from program_logic.data.svmlight import streaming
+from program_logic.models.released import csv_rows, model_files
 
 # With many classes, a batch's output is far larger than its text.
 _MOST_CELLS = 2**21
@@ -22,7 +22,7 @@ class Predictor:
     """A released model, loaded once."""
 
     def __init__(self, model_dir: str | os.PathLike) -> None:
-        record, graph = released.read_record(model_dir), released.load_graph(model_dir)
+        record, graph = model_files.read_record(model_dir), model_files.load_graph(model_dir)
 
         def score(lines: tf.Tensor, numbers: tf.Tensor) -> tuple[tf.Tensor, ...]:
             result = graph.score_lines(lines)

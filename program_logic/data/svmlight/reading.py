@@ -12,8 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import decoding, files, segments
-from program_logic.data.decoding import DecodeOptions, Fault, Rows
+from program_logic.data import segments
+from program_logic.data.svmlight import decoding, files
+from program_logic.data.svmlight.decoding import DecodeOptions, Fault, Rows
 
 _Examples = dict[str, Any]
 _Parts = tuple[tf.Tensor, ...]

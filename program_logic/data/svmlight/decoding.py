@@ -10,8 +10,17 @@ from typing import NamedTuple, TypeVar
 import attrs
 import tensorflow as tf
 
-from program_logic.data import grammar, limits, parsing, segments, tidying
-from program_logic.data.rows import Fault, Rows, assert_no_fault, describe_fault, first_fault, label_faults, no_fault
+from program_logic.data import limits, segments
+from program_logic.data.svmlight import grammar, parsing, tidying
+from program_logic.data.svmlight.rows import (
+    Fault,
+    Rows,
+    assert_no_fault,
+    describe_fault,
+    first_fault,
+    label_faults,
+    no_fault,
+)
 
 __all__ = [
     "DecodeOptions",

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from program_logic.computations import clients as clients_lib
-from program_logic.data import decoding, limits, packing, segments, site_rows
+from program_logic.data import limits, packing, segments, site_rows
+from program_logic.data.svmlight import decoding
 
 MOST_FAULTS = 20  # Of each kind, that are named.
 

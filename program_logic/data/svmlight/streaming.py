@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from program_logic import errors
-from program_logic.data import files, grammar, limits
+from program_logic.data import limits
+from program_logic.data.svmlight import files, grammar
 
 _BATCH_BYTES = 2**20
 _BLANK_LINE = re.compile(grammar.BLANK_LINE.replace(r"\C", ".").encode() + rb"[\r\n]*")

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.data import grammar, limits
-from program_logic.data.rows import Fault, Rows, no_fault
+from program_logic.data import limits
+from program_logic.data.svmlight import grammar
+from program_logic.data.svmlight.rows import Fault, Rows, no_fault
 
 
 class _Checked(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import grammar
+from program_logic.data.svmlight import grammar
 
 
 class Rows(NamedTuple):
@@ -63,8 +63,8 @@ def label_faults(rows: Rows) -> Fault:
     """The first row that does not have exactly one label."""
     causes = [
         "the row has no label",
-        "the row has several labels; if that is meant, use --task=multilabel",
-        f"{grammar.LOOKS_LIKE_CSV}; if these are lists of labels, use --task=multilabel",
+        "the row has several labels; if that is meant, use `task=multilabel`",
+        f"{grammar.LOOKS_LIKE_CSV}; if these are lists of labels, use `task=multilabel`",
     ]
     row = tf.where(tf.not_equal(rows.label_counts, 1))[:1]
     several = tf.gather(rows.label_counts, row) > 1

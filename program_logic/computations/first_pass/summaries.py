@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 
 from program_logic import errors
-from program_logic.computations import clients, statistics
+from program_logic.computations import clients
+from program_logic.computations.first_pass import statistics
 from program_logic.data import limits, packing
 from program_logic.data import source as source_lib
 from program_logic.models import model as model_lib
@@ -19,7 +20,7 @@ MOST_GUESSED_CLASSES = 20  # More whole-number labels than this could as well be
 
 
 @attrs.frozen(eq=False)
-class Profile:
+class PopulationSummary:
     """A population as a model sees it.
 
     Attributes:
@@ -58,7 +59,7 @@ async def survey(
     loader: clients.ClientLoader,
     declared: Declared | None = None,
     skip_bad_clients: bool = False,
-) -> Profile:
+) -> PopulationSummary:
     """Makes the first pass in the current context. Raises `DataError` with the bad files, unless they are skipped."""
     declared = declared or Declared()
     if declared.task != "auto":
@@ -74,7 +75,7 @@ async def survey(
         report_faults(found, kinds, skip_bad_clients)
         if any(np.compress(kinds[1:], found.fault_counts[1:])):  # Only now is it known that these do not count.
             found = await statistics.collect_statistics(source, loader, kinds)
-        log.info("Task: %s, since %s. --task sets another.", task, reason)
+        log.info("Task: %s, since %s. `task` sets another.", task, reason)
     return _profile(found, attrs.evolve(declared, task=task), loader.features.width)
 
 
@@ -116,7 +117,7 @@ def report_faults(found: statistics.Statistics, kinds: Sequence[bool], skip: boo
         if counts:
             lines += [*named, *([f"... and {count - len(named):,} more files"] if count > len(named) else [])]
     if lines and not skip:
-        raise errors.DataError("\n".join([*lines, "Mend the data, or go on without it with --on_bad_client=skip."]))
+        raise errors.DataError("\n".join([*lines, "Mend the data, or go on without it with `on_bad_client=skip`."]))
     if lines:
         log.warning("\n  ".join(["Warning: these clients are skipped:", *lines]))
 
@@ -140,11 +141,11 @@ def _guess_task(found: statistics.Statistics, declared_labels: Sequence[float] |
     shown = f"more than {limits.MAX_CLASSES:,}" if count > limits.MAX_CLASSES else f"{count:,}"
     raise errors.UserError(
         f"The labels are {shown} different whole numbers, which could be classes or amounts. "
-        "Say which, with --task=multiclass or --task=regression."
+        "Say which, with `task=multiclass` or `task=regression`."
     )
 
 
-def _profile(found: statistics.Statistics, declared: Declared, declared_width: int | None) -> Profile:
+def _profile(found: statistics.Statistics, declared: Declared, declared_width: int | None) -> PopulationSummary:
     totals, columns = found.totals, found.columns
     if not totals.rows:
         raise errors.UserError("The training clients hold no rows.")
@@ -167,7 +168,7 @@ def _profile(found: statistics.Statistics, declared: Declared, declared_width: i
     scale, used = np.ones(spec.width, np.float32), np.zeros(spec.width, bool)
     scale[columns.keys], used[columns.keys] = 1 / divisors, True
     row_square = float(np.sum(columns.squares / np.square(divisors)) / totals.rows)
-    return Profile(spec, scale if spec.scaled else None, used, row_square, totals.rows, totals.clients)
+    return PopulationSummary(spec, scale if spec.scaled else None, used, row_square, totals.rows, totals.clients)
 
 
 def _divisors(peaks: np.ndarray) -> np.ndarray:
@@ -187,6 +188,6 @@ def _labels(found: statistics.Statistics, declared: Sequence[float] | None) -> S
     if len(unknown := np.setdiff1d(held, declared)):
         raise errors.UserError(
             f"The training clients use labels ({show_labels(unknown)}) that are not among the model's "
-            f"({show_labels(declared)}), which --labels or --warm_start gave."
+            f"({show_labels(declared)}), which `labels` or `warm_start` gave."
         )
     return declared

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from program_logic.data import feature_config
+from program_logic.data.features import feature_config
 
 
 def split_and_pad_string(text: tf.Tensor, split_char: str = ",", max_length: int = 20) -> tf.Tensor:

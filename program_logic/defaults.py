@@ -6,8 +6,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from program_logic import profiles
 from program_logic.computations import client_update, server_update
+from program_logic.computations.first_pass import summaries
 from program_logic.models import model as model_lib
 
 _ROWS_A_ROUND = 4096  # A default cohort holds about this many, so that a round's update is not mostly noise.
@@ -32,7 +32,7 @@ class Tuning:
 
 
 @attrs.frozen
-class Recipe:
+class Hyperparameters:
     """All that is needed to build the training process again."""
 
     spec: model_lib.ModelSpec
@@ -51,7 +51,7 @@ class Recipe:
         return attrs.asdict(self)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Recipe":
+    def from_json(cls, stored: dict[str, Any]) -> "Hyperparameters":
         parts: dict[str, Any] = {
             "spec": model_lib.ModelSpec(**stored["spec"]),
             "client": client_update.ClientSettings(**stored["client"]),
@@ -59,7 +59,7 @@ class Recipe:
         return cls(**stored | parts)
 
 
-def choose_recipe(profile: profiles.Profile, tuning: Tuning | None = None) -> Recipe:
+def choose_recipe(profile: summaries.PopulationSummary, tuning: Tuning | None = None) -> Hyperparameters:
     """Fills in what `tuning` leaves open. docs/models.md gives the rules."""
     tuning, spec = tuning or Tuning(), profile.spec
     # Half a row's worth of penalty against the sum of all rows' losses.
@@ -77,7 +77,7 @@ def choose_recipe(profile: profiles.Profile, tuning: Tuning | None = None) -> Re
         full_rate_batches=_FULL_RATE_BATCHES if adaptive and not tuning.client_learning_rate else None,
     )
     cohort = min(max(math.ceil(_ROWS_A_ROUND * profile.clients / max(profile.rows, 1)), 50), 500)
-    return Recipe(
+    return Hyperparameters(
         spec=spec,
         client=client,
         clients_per_round=tuning.clients_per_round or cohort,
@@ -89,7 +89,7 @@ def choose_recipe(profile: profiles.Profile, tuning: Tuning | None = None) -> Re
     )
 
 
-def initial_weights(model: model_lib.Model, profile: profiles.Profile, seed: int = 0) -> model_lib.Weights:
+def initial_weights(model: model_lib.Model, profile: summaries.PopulationSummary, seed: int = 0) -> model_lib.Weights:
     """Hidden units start with a variance of at most 1, and take nothing from a column that no client holds.
 
     The more columns, the smaller their weights: a rare column keeps most of its random start, as noise.
@@ -101,7 +101,7 @@ def initial_weights(model: model_lib.Model, profile: profiles.Profile, seed: int
     )
 
 
-def _client_rate(profile: profiles.Profile) -> float:
+def _client_rate(profile: summaries.PopulationSummary) -> float:
     """About the largest rate at which a step on a typical batch cannot overshoot. The bias adds 1 to a row's norm."""
     spec = profile.spec
     steep = spec.task == "regression" or spec.loss == "squared_hinge"
@@ -109,7 +109,7 @@ def _client_rate(profile: profiles.Profile) -> float:
     return rate if spec.architecture == "linear" else min(rate, 0.2) / 2
 
 
-def _server_rate(profile: profiles.Profile, optimizer: str) -> float:
+def _server_rate(profile: summaries.PopulationSummary, optimizer: str) -> float:
     if optimizer in _PLAIN_OPTIMIZERS:
         return 1.0
     rate = 0.8 if profile.spec.architecture == "linear" else 0.08

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from program_logic import errors
-from program_logic.data import manifest
+from program_logic.data.population import manifest
 
 log = logging.getLogger("fedlight")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import builtin_functions, custom_functions, feature_config
+from program_logic.data.features import builtin_functions, custom_functions, feature_config
 
 DTYPES = {"float": tf.float32, "int64": tf.int64, "string": tf.string}
 _BUILT_IN = builtin_functions.ON_TEXT | builtin_functions.ON_NUMBERS
@@ -85,7 +85,7 @@ def _bind(step: feature_config.Step, functions: Mapping[str, Callable], dtype: t
     known = {**_BUILT_IN, **functions}
     if step.fn not in known:
         raise errors.UserError(
-            f"unknown function. {errors.nearest(step.fn, known)} Your own come from --preprocessing_fns=FILE.py."
+            f"unknown function. {errors.nearest(step.fn, known)} Your own come from `preprocessing_fns=FILE.py`."
         )
     signature = inspect.signature(known[step.fn])
     parameters = dict(list(signature.parameters.items())[1:])

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from program_logic.data import entries, fields, layout
-from program_logic.data.entries import Entries
-from program_logic.data.rows import Fault, first_fault
+from program_logic.data.features import entries, fields, layout
+from program_logic.data.features.entries import Entries
+from program_logic.data.svmlight.rows import Fault, first_fault
 
 _NOT_FINITE = "preprocessing gives NaN or infinity for the feature "
 

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import clients, tallies
+from program_logic.computations import clients
+from program_logic.computations.first_pass import tallies
 from program_logic.data import source as source_lib
 from program_logic.training_rounds import materialize
 

@@ -7,10 +7,12 @@ import attrs
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import decoding, derivation, entries, fields, layout, limits
-from program_logic.data.decoding import Fault, Rows
-from program_logic.data.entries import Entries
-from program_logic.data.feature_config import Feature, FeatureConfig, load_feature_config
+from program_logic.data import limits
+from program_logic.data.features import derivation, entries, fields, layout
+from program_logic.data.features.entries import Entries
+from program_logic.data.features.feature_config import Feature, FeatureConfig, load_feature_config
+from program_logic.data.svmlight import decoding
+from program_logic.data.svmlight.decoding import Fault, Rows
 
 __all__ = ["FeatureConfig", "Features", "load_feature_config"]
 
@@ -43,12 +45,12 @@ class Features:
 
     def __attrs_post_init__(self) -> None:
         if self.hash_buckets is not None and self.num_features is not None:
-            raise errors.UserError("Give --num_features or --hash_buckets, not both: each fixes the model's width.")
+            raise errors.UserError("Give `num_features` or `hash_buckets`, not both: each fixes the model's width.")
         if self.hash_buckets is not None and not 1 <= self.hash_buckets <= limits.MAX_INDEX:
-            raise errors.UserError(f"--hash_buckets must be between 1 and {limits.MAX_INDEX:,}.")
+            raise errors.UserError(f"`hash_buckets` must be between 1 and {limits.MAX_INDEX:,}.")
         if self.num_features is not None and not 0 <= self.num_features <= limits.MAX_INDEX:
             raise errors.UserError(
-                f"--num_features must be between 0 and {limits.MAX_INDEX:,}. Fold larger indices with --hash_buckets."
+                f"`num_features` must be between 0 and {limits.MAX_INDEX:,}. Fold larger indices with `hash_buckets`."
             )
         plan = layout.plan(self.config.features, self.preprocessing_keys_to_fns, self._highest_index)
         object.__setattr__(self, "_layout", plan)

@@ -73,7 +73,7 @@ class FeatureConfig:
 
 def load_feature_config(path: str | os.PathLike) -> FeatureConfig:
     """Reads and checks a YAML file. Functions and their arguments are checked by `Features`."""
-    from program_logic.data import bounded_yaml  # Most runs have no config, and need not import PyYAML.
+    from program_logic.data.features import bounded_yaml
 
     document = bounded_yaml.load(os.fspath(path))
     try:

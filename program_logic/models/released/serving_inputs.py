@@ -4,20 +4,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.data import (
-    decoding,
-    derivation,
-    entries,
-    feature_config,
-    fields,
-    grammar,
-    layout,
-    preprocessing,
-    tidying,
-)
-from program_logic.data.entries import Entries
-from program_logic.data.features import Features
-from program_logic.data.rows import Fault, Rows, first_fault
+from program_logic.data.features import derivation, entries, feature_config, fields, layout, preprocessing
+from program_logic.data.features.entries import Entries
+from program_logic.data.features.features import Features
+from program_logic.data.svmlight import decoding, grammar, tidying
+from program_logic.data.svmlight.rows import Fault, Rows, first_fault
 
 _INDICES, _VALUES = feature_config.INDICES_KEY, feature_config.VALUES_KEY
 

@@ -39,8 +39,8 @@ LOOKS_LIKE_CSV = "this looks like CSV, not svmlight (label index:value index:val
 def index_too_high(max_index: int | None) -> str:
     if max_index is None:
         return "an index does not fit in 64 bits"
-    advice = "raise --num_features, or fold" if max_index < limits.MAX_INDEX else "whatever --num_features says; fold"
-    return f"an index is above {max_index}, the highest allowed: {advice} large indices with --hash_buckets"
+    advice = "raise `num_features`, or fold" if max_index < limits.MAX_INDEX else "whatever `num_features` says; fold"
+    return f"an index is above {max_index}, the highest allowed: {advice} large indices with `hash_buckets`"
 
 
 def valid_words(max_index: int | None) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.data import svmlight
-from program_logic.data.population import Client
+from program_logic.data.population.listing import Client
+from program_logic.data.svmlight import reading
 
 
 class SvmlightClientData(tff.simulation.datasets.ClientData):
@@ -23,7 +23,7 @@ class SvmlightClientData(tff.simulation.datasets.ClientData):
         self._paths = {client.id: os.fsencode(client.path) for client in clients}
         self._width, self._num_labels = num_features + 1, num_labels
         self._read = functools.partial(
-            svmlight.read_svmlight,
+            reading.read_svmlight,
             num_features=num_features,
             multilabel=num_labels is not None,
             repeated_indices=repeated_indices,

@@ -2,10 +2,11 @@
 
 import tensorflow as tf
 
-from program_logic.data import grammar, segments
-from program_logic.data.rows import Fault, Rows, first_fault, no_fault
+from program_logic.data import segments
+from program_logic.data.svmlight import grammar
+from program_logic.data.svmlight.rows import Fault, Rows, first_fault, no_fault
 
-_REPEATED = "an index is repeated in the row; say what that means with --repeated_indices=sum or last"
+_REPEATED = "an index is repeated in the row; say what that means with `repeated_indices=sum` or last"
 _LARGEST = float(tf.float32.max)
 
 

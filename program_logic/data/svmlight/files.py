@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from program_logic import errors
 from program_logic.data import limits
-from program_logic.data.rows import Fault
+from program_logic.data.svmlight.rows import Fault
 
 T = TypeVar("T")
 _Outcome = tuple[tf.Tensor | str, tf.Tensor | str]  # (contents, cause)
@@ -28,7 +28,7 @@ _END_MARK = b"the end of the archive"
 _DAMAGED = "the archive is truncated or damaged"
 _UNREADABLE = "the file is missing or cannot be read"
 _NOT_IN_GRAPH = (
-    "a TFF worker cannot unpack bzip2 or xz; unpack the file, repack it with gzip, or use --runtime=embedded"
+    "a TFF worker cannot unpack bzip2 or xz; unpack the file, repack it with gzip, or use `runtime=embedded`"
 )
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import decoding, feature_config, fields, streaming
+from program_logic.data.features import feature_config, fields
+from program_logic.data.svmlight import decoding, streaming
 
 # What to do about high or repeated indices is for training to decide.
 _LENIENT = decoding.DecodeOptions(max_index=None, repeated_indices="last")

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from program_logic.data import entries, feature_config, grammar, limits
-from program_logic.data.feature_config import Feature
-from program_logic.data.rows import Fault, first_fault
+from program_logic.data import limits
+from program_logic.data.features import entries, feature_config
+from program_logic.data.features.feature_config import Feature
+from program_logic.data.svmlight import grammar
+from program_logic.data.svmlight.rows import Fault, first_fault
 
 # One value for each row, by the feature's node name.
 Fields = dict[str, tf.Tensor]

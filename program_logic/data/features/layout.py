@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import feature_config, limits, preprocessing
-from program_logic.data.feature_config import Feature
+from program_logic.data import limits
+from program_logic.data.features import feature_config, preprocessing
+from program_logic.data.features.feature_config import Feature
 
 
 class IndexSet:
@@ -125,7 +126,7 @@ class _Planner:
         else:
             if self.highest_index is not None and indices[-1] > self.highest_index:
                 raise errors.UserError(
-                    f"it is above the highest index allowed, {self.highest_index}: see --num_features"
+                    f"it is above the highest index allowed, {self.highest_index}: see `num_features`"
                 )
             self._spend(count)
             self.blocks.append(Block(feature, pipeline, None, sparse=False))

@@ -1,0 +1,1 @@
+"""The first pass: one federated computation that describes a population without collecting its rows."""

@@ -1,0 +1,1 @@
+"""Which clients there are, and how to split one file into clients."""

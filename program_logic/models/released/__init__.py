@@ -1,0 +1,1 @@
+"""A released model: its files, its inputs, and scoring a file with it."""
