@@ -93,7 +93,7 @@ class SummaryManager(tff.program.ReleaseManager[training.TrainingResult, int]):
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    row = {}
+    row: dict[str, Any] = {}
     for name, value in metrics.items():
         if isinstance(value, _NUMBERS) and not isinstance(value, bool):
             row[name] = value

@@ -139,7 +139,7 @@ class _Channel:
         """Nothing reads the stub's `is_ready`, so no thread need watch the channel for it."""
 
     def unary_unary(self, method: str, request_serializer: Callable, response_deserializer: Callable) -> Callable:
-        send = self._channel.unary_unary(method)
+        send: Callable = self._channel.unary_unary(method)
 
         def call(request: object) -> object:
             message = request_serializer(request)
