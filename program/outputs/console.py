@@ -9,10 +9,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from program_logic.models import metric_names
 
 log = logging.getLogger("fedlight")
 
-_HEADLINE = ("loss", "accuracy", "auc", "micro_f1", "rmse", "ndcg_at_10", "map", "epsilon")
+_HEADLINE = ("loss", *metric_names.TITLES, "epsilon")
 _BAR = "Round {n_fmt}/{total_fmt} |{bar}| {desc}"
 
 
@@ -60,8 +63,6 @@ def showing_progress(done_rounds: int, total_rounds: int) -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield Progress(total_rounds, None)
         return
-    from tqdm.contrib.logging import logging_redirect_tqdm
-
     columns, lines = shutil.get_terminal_size()  # tqdm would draw nothing on a terminal that has no size set.
     with (
         logging_redirect_tqdm([log]),

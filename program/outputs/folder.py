@@ -1,13 +1,4 @@
-"""The output folder: its layout, its lock, and whether a command may go on in it. No TensorFlow.
-
-with open_folder(output_dir) as folder:
-    facts = folder.saved_facts(record, total_rounds)  # None in a new run.
-    if not folder.is_finished(total_rounds):
-        ...  # Import TensorFlow, find the facts if need be, build the process.
-        with open_managers(folder, attrs.evolve(record, facts=facts), ...) as managers:
-            asyncio.run(train_model(..., **managers))
-    print(folder.closing_message())
-"""
+"""The output folder: its layout, its lock, and whether a command may go on in it. No TensorFlow."""
 
 import contextlib
 import fcntl
@@ -20,17 +11,37 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from program.outputs import checkpoint_folder, console, durable, signals
+import attrs
+
+from program.outputs import checkpoint_files, console, durable
 from program.outputs.record import RunRecord, differences
 from program_logic import errors
 
 log = logging.getLogger("fedlight")
 
 
+@attrs.define
+class StopRequest:
+    """Turns SIGTERM and Ctrl-C into a stop between two rounds, once a loop polls. A second signal never waits."""
+
+    signal_number: int | None = None
+    _polled: bool = False
+
+    def poll(self) -> bool:
+        self._polled = True
+        return self.signal_number is not None
+
+    def handle(self, number: int, frame: object) -> None:
+        can_wait = self._polled and self.signal_number is None
+        self.signal_number = number
+        if not can_wait:
+            raise KeyboardInterrupt
+
+
 class OutputFolder:
     """A locked folder that is empty or holds one run. summary.json is there exactly when the run is finished."""
 
-    def __init__(self, path: pathlib.Path, stop_request: signals.StopRequest):
+    def __init__(self, path: pathlib.Path, stop_request: StopRequest):
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics"
@@ -80,9 +91,9 @@ class OutputFolder:
 
     def _claim(self) -> None:
         """Changes nothing until the folder is known to be ours."""
-        if any(path.is_dir() for path in self.checkpoints.glob(f"{checkpoint_folder.PREFIX}*")):
+        if any(path.is_dir() for path in self.checkpoints.glob(f"{checkpoint_files.PREFIX}*")):
             raise self._not_ours([self.checkpoints])  # Stock TFF's checkpoints are folders of the same name.
-        if found := checkpoint_folder.newest(self.checkpoints):
+        if found := checkpoint_files.newest(self.checkpoints):
             self.saved_round, checkpoint = found
             if not checkpoint.record:
                 raise self._not_ours([self.checkpoints])
@@ -109,15 +120,21 @@ class OutputFolder:
 
 @contextlib.contextmanager
 def open_folder(output_dir: durable.StrPath) -> Iterator[OutputFolder]:
-    """Locks and checks the folder, and handles SIGTERM and Ctrl-C until the block ends."""
+    """Locks and checks `output_dir`, and handles SIGTERM and Ctrl-C until the block ends. For the main thread.
+
+    Raises:
+      UserError: The folder is in use, or holds files that no run wrote.
+    """
     if "://" in os.fspath(output_dir):
         raise errors.UserError(f"{output_dir} is a URL: `output_dir` needs a folder on a mounted file system.")
     path = pathlib.Path(os.path.expanduser(output_dir)).absolute()  # A shell leaves the ~ in --flag=~/name alone.
     if path.exists() and not path.is_dir():
         raise errors.UserError(f"{path} is a file: `output_dir` needs a folder.")
     durable.make_folder(path)
-    with _locked(path), signals.catching_signals() as stop_request:
-        folder = OutputFolder(path, stop_request)
+    with _locked(path), contextlib.ExitStack() as handlers:
+        folder = OutputFolder(path, stop_request := StopRequest())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handlers.callback(signal.signal, number, signal.signal(number, stop_request.handle))
         try:
             folder._claim()
             yield folder
@@ -132,7 +149,7 @@ def open_folder(output_dir: durable.StrPath) -> Iterator[OutputFolder]:
 
 
 def _how_to_go_on(folder: OutputFolder) -> str:
-    if versions := checkpoint_folder.versions(folder.checkpoints):
+    if versions := checkpoint_files.versions(folder.checkpoints):
         return f"Round {versions[-1]} is saved: run the same command again to resume from there."
     return "No round was trained yet: run the same command again to start."
 

@@ -1,4 +1,4 @@
-"""Metrics by round in files that only grow at the end: CSV and TensorBoard events. No TensorFlow."""
+"""Metrics by round in files that only grow at the end: CSV and TensorBoard events."""
 
 import abc
 import csv
@@ -6,13 +6,13 @@ import io
 import os
 import pathlib
 import re
-import struct
 import threading
 import time
 from collections.abc import Mapping
 
-import google_crc32c
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto import event_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from program.outputs import durable
 from program_logic import errors
@@ -80,7 +80,7 @@ class MetricFile(abc.ABC):
 
 
 class CsvFile(MetricFile):
-    """A header, then a line a round. A metric that a row lacks is an empty cell."""
+    """The CSV file at `path`: a header, then a line a round. A metric that a row lacks is an empty cell."""
 
     _columns: tuple[str, ...] = ()
 
@@ -126,43 +126,18 @@ class CsvFile(MetricFile):
 
 
 class EventFile(MetricFile):
-    """One TensorBoard run: a TFRecord file with an event a round.
-
-    TensorFlow's writers can neither append to a file nor sync one, and cost an op for each scalar.
-    """
+    """The TensorBoard run in the folder `run_dir`. Unlike with `tf.summary`, resuming continues the same file."""
 
     def __init__(self, run_dir: durable.StrPath):
         super().__init__(pathlib.Path(run_dir, "events.out.tfevents.fedlight"))
-        self._event = event_pb2.Event()
-        self._tags: tuple[str, ...] = ()
-        self._values: list = []
 
     def _encode(self, round_number: int, row: Row) -> bytes:
-        if tuple(row) != self._tags:  # Filling in an event is several times as quick as building one.
-            self._event, self._tags = event_pb2.Event(), tuple(row)
-            self._values = [self._event.summary.value.add(tag=tag) for tag in row]
-        self._event.step, self._event.wall_time = round_number, time.time()
-        for value, number in zip(self._values, row.values(), strict=True):
-            value.simple_value = float(number)
-        return _frame(self._event.SerializeToString())
+        values = [{"tag": name, "simple_value": float(number)} for name, number in row.items()]
+        event = event_pb2.Event(step=round_number, wall_time=time.time(), summary={"value": values})
+        RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+        return record.getvalue()
 
     def _resume(self, content: bytes, round_number: int) -> int:
-        end = 0
-        while end < len(content):
-            event = content[end + 12 : end + 12 + int.from_bytes(content[end : end + 8], "little")]
-            record = _frame(event)
-            if not content.startswith(record, end) or event_pb2.Event.FromString(event).step > round_number:
-                break
-            end += len(record)
-        return end
-
-
-def _frame(data: bytes) -> bytes:
-    """A TFRecord: 8 bytes of length and the data, each followed by 4 bytes of masked checksum."""
-    length = struct.pack("<Q", len(data))
-    return length + _masked_checksum(length) + data + _masked_checksum(data)
-
-
-def _masked_checksum(data: bytes) -> bytes:
-    checksum = google_crc32c.value(data)
-    return struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+        events = RawEventFileLoader(str(self.path)).Load() if content else ()  # It stops at a torn record.
+        kept = (event for event in events if event_pb2.Event.FromString(event).step <= round_number)
+        return sum(len(event) + 16 for event in kept)  # A record adds a length and two checksums.

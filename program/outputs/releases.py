@@ -24,10 +24,14 @@ WriteReport = Callable[[pathlib.Path, training.TrainingResult], None]
 
 
 class MetricsManager(tff.program.ReleaseManager[Mapping[str, Any], int]):
-    """Releases the numbers of a dict, by round, to CSV and TensorBoard files and to `show`.
+    """Releases the numbers of a dict, by round, to CSV and TensorBoard files.
 
     As with TFF's CSV manager, releasing a round again replaces it and all later ones. Rows are buffered for a second:
     `train_model` calls `flush`, and another caller must do so at the end.
+
+    Args:
+      files: Where the rows go, such as `[CsvFile(path), EventFile(folder)]`.
+      show: `(round, row)`, called with each row.
     """
 
     def __init__(self, files: Sequence[MetricFile], show: Callable[[int, Row], None] | None = None):
@@ -62,7 +66,13 @@ class MetricsManager(tff.program.ReleaseManager[Mapping[str, Any], int]):
 
 @attrs.frozen
 class ModelManager(tff.program.ReleaseManager[Any, str]):
-    """Calls `export(folder, weights)` so that the final model, or `periodic_dir`/KEY, is whole or absent."""
+    """Releases weights as a model folder, which a crash leaves whole or absent.
+
+    Attributes:
+      final_dir: The folder for the key "final".
+      periodic_dir: Any other key becomes a folder in this one.
+      export: `(empty folder, weights)`, which writes the model.
+    """
 
     final_dir: pathlib.Path = attrs.field(converter=pathlib.Path)
     periodic_dir: pathlib.Path = attrs.field(converter=pathlib.Path)

@@ -61,9 +61,13 @@ class _Steps:
 
 
 class Evaluator:
-    """`await evaluator(weights)` scores every client of `source`, in the current context: `train_model`'s `evaluate`.
+    """Scores weights on a population. `await evaluator(weights)` gives `metrics.finish`'s result, by name.
 
-    The result maps names to numbers, and to the arrays that the report draws.
+    Args:
+      model: The model that the weights belong to.
+      source: The clients. All of them are scored, in the current TFF context.
+      loader: Reads the clients' files; by default as svmlight, with the model's features.
+      skip_bad_clients: Whether to leave out a client whose file cannot be used, instead of raising `DataError`.
     """
 
     def __init__(
@@ -91,6 +95,7 @@ def build_evaluation(
 ) -> tff.learning.templates.LearningProcess:
     """Evaluation as a process, with the metrics that `tff.learning.programs.EvaluationManager` expects.
 
+    The arguments are `Evaluator`'s.
     next: (<EvaluationState@SERVER, {string[?]}@CLIENTS> -> <state=EvaluationState@SERVER, metrics@SERVER>)
     """
     steps = _Steps(model, loader, skip_bad_clients)

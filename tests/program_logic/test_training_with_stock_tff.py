@@ -1,12 +1,16 @@
 """Our loop with TFF's processes, and TFF's loop with ours."""
 
 import asyncio
+import csv
 import datetime
+import functools
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
+from absl import logging as absl_logging
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from examples import stock_fed_avg
 from program.outputs.checkpoints import CheckpointManager
@@ -124,3 +128,56 @@ def test_our_process_resumes_with_a_stock_evaluation_manager(data, ours, tmp_pat
         *table, bias = expected_weights(data, rounds)
         loss = np.logaddexp(0, np.where(Y, -1, 1) * (X @ table + bias)).mean()
         assert scores.values()[rounds]["model_metrics"]["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_stock_managers_take_the_place_of_ours_and_resume(data, ours, tmp_path, caplog, request):
+    source = SvmlightDataSource(data, sites=2)
+    evaluate = evaluation.Evaluator(Model(ModelSpec("binary", 2, (0, 1))), source)
+
+    class Crash(Exception):
+        pass
+
+    async def crash(weights):
+        raise Crash
+
+    def metrics_manager(name):
+        csv_file = tff.program.CSVFileReleaseManager(tmp_path / f"{name}.csv")
+        tensorboard = tff.program.TensorBoardReleaseManager(tmp_path / name)
+        return tff.program.GroupingReleaseManager([csv_file, tensorboard, tff.program.LoggingReleaseManager()])
+
+    def train(evaluate):
+        training = train_model(
+            train_process=ours[0],
+            train_data_source=source,
+            train_per_round_clients=4,
+            train_total_rounds=4,
+            program_state_manager=tff.program.FileProgramStateManager(tmp_path / "checkpoints"),
+            checkpoint_every_k_rounds=2,
+            model_output_manager=models,
+            release_every_n_rounds=1,
+            train_metrics_manager=metrics_manager("train"),
+            evaluate=evaluate,
+            evaluation_periodicity=3,
+            evaluation_metrics_manager=metrics_manager("test"),
+        )
+        return asyncio.run(training)
+
+    models = tff.program.SavedModelFileReleaseManager(tmp_path / "models")
+    with pytest.raises(Crash):  # After the metrics of round 3, with round 2 saved.
+        train(crash)
+    request.addfinalizer(functools.partial(absl_logging.set_verbosity, absl_logging.get_verbosity()))
+    absl_logging.set_verbosity(absl_logging.INFO)
+    result = train(evaluate)
+
+    for key, rounds in (("round_1", 1), ("round_3", 3), ("final", 4)):
+        weights = asyncio.run(models.get_value(key))
+        np.testing.assert_allclose(flat(weights.trainable), expected_weights(data, rounds), atol=1e-5)
+    for name, rounds in (("train", [1, 2, 3, 4]), ("test", [3, 4])):
+        with (tmp_path / f"{name}.csv").open() as file:
+            rows = list(csv.DictReader(file))
+        assert [int(row["key"]) for row in rows] == rounds
+        losses = {int(row["key"]): float(row["loss"]) for row in rows}
+        events = EventAccumulator(str(tmp_path / name)).Reload().Tensors("loss")
+        assert {event.step: tf.make_ndarray(event.tensor_proto) for event in events} == pytest.approx(losses)
+    assert losses[4] == result.evaluation["loss"]
+    assert [record.args[0] for record in caplog.records if "key" in record.msg] == [3, 3, 4, 4]

@@ -4,7 +4,7 @@ import stat
 import attrs
 import pytest
 
-from program.outputs import checkpoint_file, checkpoint_folder
+from program.outputs import checkpoint_files
 from program.outputs.folder import open_folder
 from program.outputs.record import RunRecord
 from program_logic import errors
@@ -15,7 +15,7 @@ RECORD = RunRecord({"seed": 0, "labels": (-1, 1)}, {"a": 10, "b": 20, "c": None}
 def save(path, *versions):
     (path / "checkpoints").mkdir(exist_ok=True)
     for version in versions:
-        checkpoint_file.write(checkpoint_folder.path_of(path / "checkpoints", version), [version], RECORD.to_bytes())
+        checkpoint_files.write(checkpoint_files.path_of(path / "checkpoints", version), [version], RECORD.to_bytes())
 
 
 def contents(path):
@@ -99,12 +99,12 @@ def test_with_no_readable_checkpoint_the_run_never_starts_again(tmp_path, name):
 @pytest.mark.parametrize(
     ("changes", "total", "message"),
     [
-        ({"settings": {"seed": 1, "labels": [-1, 1]}}, 10, "--seed was 0, and is now 1"),
-        ({"settings": {**RECORD.settings, "l2": 0.5}}, 10, "--l2 was not set, and is now 0.5"),
+        ({"settings": {"seed": 1, "labels": [-1, 1]}}, 10, "`seed` was 0, and is now 1"),
+        ({"settings": {**RECORD.settings, "l2": 0.5}}, 10, "`l2` was not set, and is now 0.5"),
         ({"train": {"a": 10, "c": 1}}, 10, "training clients missing: 'b'"),
         ({"train": {"a": 10, "b": 21, "c": 1}}, 10, "training clients changed in size: 'b'"),
         ({"test": dict.fromkeys("tuvwxy")}, 10, "test clients new: 'u', 'v', 'w' and 2 more"),
-        ({}, 9, "--total_rounds is 9, and the run has reached round 10"),
+        ({}, 9, "`total_rounds` is 9, and the run has reached round 10"),
     ],
 )
 def test_a_refusal_names_the_difference_and_nothing_else(tmp_path, changes, total, message):
@@ -127,8 +127,8 @@ def test_more_rounds_and_sizes_out_of_sight_are_no_difference(tmp_path):
 )
 def test_pruning(tmp_path, total, every, kept):
     save(tmp_path, 0, 10, 20, 30, 35)
-    checkpoint_folder.prune(tmp_path / "checkpoints", total, every)
-    assert checkpoint_folder.versions(tmp_path / "checkpoints") == kept
+    checkpoint_files.prune(tmp_path / "checkpoints", total, every)
+    assert checkpoint_files.versions(tmp_path / "checkpoints") == kept
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from program.outputs import report, report_charts, report_tables
+from program.outputs import report
+from program.outputs.report import charts, tables
 from program_logic.models import metrics
 from program_logic.models.model import Model, ModelSpec
 
@@ -110,20 +111,22 @@ def test_equal_runs_give_equal_bytes(tmp_path):
 
 @pytest.mark.parametrize("values", [[0.0], [3.0, 3.0], [1e30, -1e30, np.nan, np.inf], [1e-30, 2e-30]])
 def test_a_curve_takes_any_numbers(values):
-    assert "<circle" in report_charts.curves({"loss": (np.arange(len(values)) + 1, np.array(values))}, "loss")
+    assert "<circle" in charts.curves(
+        "loss", ("loss", {"round": np.arange(len(values)) + 1, "y": np.array(values)}, "y")
+    )
 
 
 def test_the_legend_lies_inside_the_picture():
-    curve = np.arange(3), np.arange(3.0)
-    svg = ElementTree.fromstring(report_charts.curves({"training": curve, "test": curve}, "loss"))
+    curve = {"round": np.arange(3), "y": np.arange(3.0)}
+    svg = ElementTree.fromstring(charts.curves("loss", ("training", curve, "y"), ("test", curve, "y")))
     top = re.search(r", (.*)\)", svg.find(".//g[@class='legends']").get("transform"))[1]
     assert float(top) + 12 <= float(svg.get("viewBox").split()[-1])
 
 
 def test_outcomes_and_mistakes_come_worst_first():
     confusion = np.array([[5, 1, 0], [3, 1, 0], [0, 0, 4]])
-    assert report_tables.commonest_mistakes("abc", confusion) == [("b", "a", 3), ("a", "b", 1)]
-    assert report_tables.outcomes("abc", report_tables.confusion_outcomes(confusion)) == [
+    assert tables.commonest_mistakes("abc", confusion) == [("b", "a", 3), ("a", "b", 1)]
+    assert tables.outcomes("abc", tables.confusion_outcomes(confusion)) == [
         ("a", 6, 5 / 8, 5 / 6, 10 / 14),
         ("b", 4, 1 / 2, 1 / 4, 2 / 6),
     ]

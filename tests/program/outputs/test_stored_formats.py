@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from program import flags, program
-from program.outputs import checkpoint_file
+from program.outputs import checkpoint_files
 from program.settings import Settings
 from program_logic.models import serving
 
@@ -23,7 +23,7 @@ def resume(stored, output, rounds):
 
 
 def test_the_current_checkpoint_format_is_among_the_stored():
-    assert f"format_{checkpoint_file.FORMAT_VERSION}" in [path.name for path in STORED]
+    assert f"format_{checkpoint_files.FORMAT_VERSION}" in [path.name for path in STORED]
 
 
 @each_stored

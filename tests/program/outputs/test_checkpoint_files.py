@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from program.outputs import checkpoint_file
+from program.outputs import checkpoint_files
 from program_logic import errors
 
 LEAVES = [
@@ -22,8 +22,8 @@ LEAVES = [
 
 
 def test_values_come_back_with_their_types(tmp_path):
-    checkpoint_file.write(tmp_path / "c", LEAVES, b"record")
-    leaves, record = checkpoint_file.read(tmp_path / "c")
+    checkpoint_files.write(tmp_path / "c", LEAVES, b"record")
+    leaves, record = checkpoint_files.read(tmp_path / "c")
     assert record == b"record"
     assert list(map(type, leaves)) == list(map(type, LEAVES))
     for actual, expected in zip(leaves, LEAVES, strict=True):
@@ -32,15 +32,15 @@ def test_values_come_back_with_their_types(tmp_path):
 
 def test_no_changed_byte_and_no_truncation_gives_other_values(tmp_path):
     path = tmp_path / "c"
-    checkpoint_file.write(path, [np.float32([1, 2, 3]), 5], b"record")
+    checkpoint_files.write(path, [np.float32([1, 2, 3]), 5], b"record")
     good = path.read_bytes()
     flipped = [good[:i] + bytes([good[i] ^ bit]) + good[i + 1 :] for i in range(len(good)) for bit in (1, 128)]
     noticed = 0
     for content in (*flipped, *(good[:i] for i in range(len(good)))):
         path.write_bytes(content)
         try:
-            (array, number), record = checkpoint_file.read(path)
-        except checkpoint_file.DamagedCheckpointError:
+            (array, number), record = checkpoint_files.read(path)
+        except checkpoint_files.DamagedCheckpointError:
             noticed += 1
         else:  # The byte was one that is never used, such as a member's date.
             assert (array.tolist(), number, record) == ([1, 2, 3], 5, b"record")
@@ -49,14 +49,14 @@ def test_no_changed_byte_and_no_truncation_gives_other_values(tmp_path):
 
 def test_a_later_format_is_refused_and_not_called_damaged(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint_file, "FORMAT_VERSION", 99)
-        checkpoint_file.write(tmp_path / "c", [], b"")
+        patch.setattr(checkpoint_files, "FORMAT_VERSION", 99)
+        checkpoint_files.write(tmp_path / "c", [], b"")
     with pytest.raises(errors.UserError, match="has checkpoint format 99") as raised:
-        checkpoint_file.read(tmp_path / "c")
-    assert not isinstance(raised.value, checkpoint_file.DamagedCheckpointError)
+        checkpoint_files.read(tmp_path / "c")
+    assert not isinstance(raised.value, checkpoint_files.DamagedCheckpointError)
 
 
 def test_an_object_is_refused_and_never_pickled(tmp_path):
     with pytest.raises(TypeError, match="cannot hold a set"):
-        checkpoint_file.write(tmp_path / "c", [np.array([{1}])], b"")
+        checkpoint_files.write(tmp_path / "c", [np.array([{1}])], b"")
     assert not any(tmp_path.iterdir())

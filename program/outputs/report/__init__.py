@@ -6,29 +6,17 @@ import os
 import pathlib
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import numpy as np
 
-from program.outputs import report_charts as charts
-from program.outputs import report_tables as tables
+from program.outputs.report import charts, tables
+from program_logic.models import metric_names
+from program_logic.models.model import Model, Weights
 
-if TYPE_CHECKING:
-    from program_logic.models.model import Model, Weights
-
-_METRIC_NAMES = {
-    "accuracy": "accuracy",
-    "auc": "AUC",
-    "micro_f1": "micro-F1",
-    "rmse": "RMSE",
-    "ndcg_at_10": "NDCG@10",
-    "map": "MAP",
-}
 # All that the page may draw on from the training metrics of a private run.
 _PRIVATE_COLUMNS = ("round", "retries", "epsilon")
-
-_Columns = dict[str, np.ndarray]
 
 
 def write_report(
@@ -36,8 +24,8 @@ def write_report(
     *,
     metrics_dir: str | os.PathLike[str],
     evaluation: Mapping[str, Any] | None,
-    model: "Model",
-    weights: "Weights",
+    model: Model,
+    weights: Weights,
     privacy: Mapping[str, Any] | None,
     command: Sequence[str],
 ) -> None:
@@ -59,19 +47,20 @@ def write_report(
     page = _template().render(
         spec=model.spec,
         labels=labels,
-        max_labels=tables.MAX_LABELS,
         privacy=privacy,
         command=_as_typed(command),
-        evaluation=evaluation,
+        train=train,
+        test=test,
+        retried=[(int(train["round"][i]), int(train["retries"][i])) for i in np.flatnonzero(train.get("retries", 0))],
+        evaluation=evaluation or {},
+        titles={name: title for name, title in metric_names.TITLES.items() if name in (evaluation or ())},
         strongest=_strongest_features(model, weights, labels),
-        **_training(train, test),
-        **(_testing(evaluation, test, labels) if evaluation else {}),
     )
     # A file name that is not UTF-8 reaches the command as surrogates.
     pathlib.Path(path).write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def _read_columns(path: pathlib.Path) -> _Columns:
+def _read_columns(path: pathlib.Path) -> dict[str, np.ndarray]:
     if not path.exists():
         return {}
     with path.open(encoding="utf-8", newline="") as file:
@@ -79,53 +68,7 @@ def _read_columns(path: pathlib.Path) -> _Columns:
         return {name: np.array([float(cell or "nan") for cell in cells]) for name, *cells in columns}
 
 
-def _curve(columns: _Columns, name: str) -> charts.Curve:
-    return (columns["round"], columns[name]) if name in columns else (np.empty(0), np.empty(0))
-
-
-def _training(train: _Columns, test: _Columns) -> dict[str, Any]:
-    rounds, retries = _curve(train, "retries")
-    return {
-        "rounds": int(np.max(train.get("round", 0), initial=0)),
-        "retried": [(int(rounds[i]), int(retries[i])) for i in np.flatnonzero(retries > 0)],
-        "loss_chart": charts.curves({"training": _curve(train, "loss"), "test": _curve(test, "loss")}, "loss"),
-        "epsilon_chart": charts.curves({"epsilon": _curve(train, "epsilon")}, "epsilon spent"),
-    }
-
-
-def _testing(evaluation: Mapping[str, Any], test: _Columns, labels: list[str]) -> dict[str, Any]:
-    names = {key: name for key, name in _METRIC_NAMES.items() if key in evaluation}
-    main, axis = next(iter(names.values())), " and ".join(names.values())
-    return {
-        "scores": [(name, evaluation[key]) for key, name in names.items()],
-        "metric_chart": charts.curves({name: _curve(test, key) for key, name in names.items()}, axis),
-        "spread_chart": charts.histogram(evaluation["client_histogram"], evaluation["client_bins"], main, "clients"),
-        **_errors(evaluation, labels),
-    }
-
-
-def _errors(evaluation: Mapping[str, Any], labels: list[str]) -> dict[str, Any]:
-    """The confusion matrix, or the task's equivalent."""
-    if "label_outcomes" in evaluation:
-        return {"outcomes": tables.outcomes(labels, evaluation["label_outcomes"])}
-    if "residual_histogram" in evaluation:
-        counts, edges = evaluation["residual_histogram"], evaluation["residual_bins"]
-        return {"residual_chart": charts.histogram(counts, edges, "prediction minus label", "rows")}
-    if "ndcg_by_cutoff" in evaluation:
-        ndcg = evaluation["ndcg_by_cutoff"]
-        return {"cutoff_chart": charts.bars([str(k + 1) for k in range(len(ndcg))], ndcg, "cut-off k", "NDCG@k")}
-    if "confusion" not in evaluation:  # Evaluation leaves it out for very many classes.
-        return {}
-    confusion = np.asarray(evaluation["confusion"], np.int64)
-    if len(labels) <= tables.MAX_LABELS:
-        return {"confusion": confusion.tolist()}
-    return {
-        "outcomes": tables.outcomes(labels, tables.confusion_outcomes(confusion)),
-        "mistakes": tables.commonest_mistakes(labels, confusion),
-    }
-
-
-def _strongest_features(model: "Model", weights: "Weights", labels: list[str]) -> dict[str, list[tables.Feature]]:
+def _strongest_features(model: Model, weights: Weights, labels: list[str]) -> dict[str, list[tuple]]:
     """A list of features under each heading. Only a linear model's weights can be read this way."""
     if model.spec.architecture != "linear":
         return {}
@@ -149,8 +92,9 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals.update(charts=charts, tables=tables)
     environment.filters.update(number=_number, count="{:,.0f}".format)
-    return environment.get_template("report.html.jinja")
+    return environment.get_template("page.html.jinja")
 
 
 def _number(value: float, form: str = "#.4g") -> str:

@@ -1,6 +1,6 @@
 """The report's charts: inline SVG from pygal, which the page's style sheet colours."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 from xml.etree import ElementTree
 
@@ -12,12 +12,11 @@ MAX_POINTS = 200
 _MAX_DOTS = 30
 _MARGIN_BINS = 4  # Empty ones, shown on each side of a histogram.
 
-Curve = tuple[np.ndarray, np.ndarray]  # Rounds and values.
 
-
-def curves(named: Mapping[str, Curve], y_title: str) -> Markup | None:
-    """Values by round, a line for each name, or None where no value is finite."""
-    lines = {name: points for name, curve in named.items() if (points := _points(*curve))}
+def curves(y_title: str, *named: tuple[str, Mapping[str, np.ndarray], str]) -> Markup | None:
+    """A line by round for each (title, a metrics file's columns, the column to draw), or None if none has a value."""
+    found = {title: _points(columns["round"], columns[name]) for title, columns, name in named if name in columns}
+    lines = {title: points for title, points in found.items() if points}
     if not lines:
         return None
     last_round = max(points[-1][0] for points in lines.values())
@@ -39,9 +38,9 @@ def histogram(counts: np.ndarray, edges: np.ndarray, x_title: str, y_title: str)
     return _inline(chart)
 
 
-def bars(names: Sequence[str], shares: np.ndarray, x_title: str, y_title: str) -> Markup:
-    """A bar for each name, on a scale of 0 to 1."""
-    chart = pygal.Bar(_config(x_title, y_title), x_labels=names, range=(0, 1))
+def bars(shares: np.ndarray, x_title: str, y_title: str) -> Markup:
+    """A bar for each share, numbered from 1, on a scale of 0 to 1."""
+    chart = pygal.Bar(_config(x_title, y_title), x_labels=[str(k + 1) for k in range(len(shares))], range=(0, 1))
     chart.add(y_title, np.nan_to_num(shares).tolist())
     return _inline(chart)
 
@@ -68,16 +67,12 @@ def _config(x_title: str, y_title: str) -> pygal.Config:
         show_legend=False,
         truncate_label=-1,
         truncate_legend=-1,
-        value_formatter=_tick,
-        x_value_formatter=_tick,
+        value_formatter="{:,.6g}".format,
+        x_value_formatter="{:,.6g}".format,
         style=pygal.style.Style(label_font_size=12, major_label_font_size=12, title_font_size=13, legend_font_size=13),
         css=[],
         js=[],
     )
-
-
-def _tick(value: float) -> str:
-    return f"{value:,.6g}"
 
 
 def _inline(chart: Any) -> Markup:

@@ -1,7 +1,6 @@
 """The rows of the report's tables: outcomes by label, and a linear model's strongest features."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,26 +8,13 @@ MAX_LABELS = 20  # More do not fit a page, and are summarised.
 _MAX_ROWS = 10
 
 
-class Outcome(NamedTuple):
-    label: str
-    rows: int
-    precision: float
-    recall: float
-    f1: float
-
-
-class Feature(NamedTuple):
-    name: str
-    weight: float
-
-
-def outcomes(labels: Sequence[str], counts: np.ndarray) -> list[Outcome]:
-    """The labels with the most errors, from `counts` [labels, 3]: true positives, false positives, false negatives."""
+def outcomes(labels: Sequence[str], counts: np.ndarray) -> list[tuple]:
+    """(label, rows, precision, recall, F1) for the labels with the most errors, from `label_outcomes`."""
     hits, false_alarms, misses = counts.T.astype(float)
     rows, errors = hits + misses, false_alarms + misses
     with np.errstate(invalid="ignore"):
         rates = np.column_stack([hits / (hits + false_alarms), hits / rows, 2 * hits / (2 * hits + errors)])
-    return [Outcome(labels[i], int(rows[i]), *rates[i]) for i in _largest(errors, _MAX_ROWS)]
+    return [(labels[i], int(rows[i]), *rates[i]) for i in _largest(errors, _MAX_ROWS)]
 
 
 def confusion_outcomes(confusion: np.ndarray) -> np.ndarray:
@@ -45,9 +31,9 @@ def commonest_mistakes(labels: Sequence[str], confusion: np.ndarray) -> list[tup
     return [(labels[true], labels[predicted], int(mistakes[true, predicted])) for true, predicted in cells]
 
 
-def strongest(weights: np.ndarray, sign: int, count: int, name_of: Callable[[int], str]) -> list[Feature]:
-    """Up to `count` columns of `weights` [width] that have this sign, the largest in size first."""
-    return [Feature(name_of(column), float(weights[column])) for column in _largest(sign * weights, count)]
+def strongest(weights: np.ndarray, sign: int, count: int, name_of: Callable[[int], str]) -> list[tuple]:
+    """(name, weight) for up to `count` columns of `weights` [width] that have this sign, the largest first."""
+    return [(name_of(column), float(weights[column])) for column in _largest(sign * weights, count)]
 
 
 def _largest(values: np.ndarray, count: int) -> list[int]:
