@@ -61,9 +61,9 @@ def partition(options: Options) -> None:
     if os.path.lexists(output) and not (output.is_dir() and all(name[0] == "." for name in os.listdir(output))):
         raise errors.UserError(f"{output} is not an empty folder. Remove it, or name another --output_dir.")
 
-    from program_logic.data.population import partition_input, partitioning
+    from program_logic.data.population import partitioning
 
-    batches = partition_input.read_keyed(path, options.field)
+    batches = partitioning.read_keyed(path, options.field)
     first = next(batches, None)
     if first is None:
         raise errors.DataError(f"{path}: the file has no rows")
@@ -75,7 +75,7 @@ def partition(options: Options) -> None:
         if not os.path.isfile(query_file):
             raise errors.UserError(f"--query_file: there is no file {query_file}")
         cli.log.info("Each row gains a qid from the groups in %s.", query_file)
-        batches = partition_input.with_queries(batches, query_file)
+        batches = partitioning.with_queries(batches, query_file)
     if method == "auto":
         method = "query" if query_file or first.qids[0] else "random"
 

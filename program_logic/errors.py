@@ -1,8 +1,9 @@
 """The errors that a user can mend, and how they cross a TensorFlow graph."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 # An assertion's text comes back wrapped in node names and stack frames; these marks delimit ours.
 FAULT_START, FAULT_END = "<fedlight>", "</fedlight>"
@@ -23,6 +24,16 @@ def data_error_in(message: str) -> DataError | None:
     """The fault that an in-graph assertion put between the marks, if `message` holds one."""
     found = re.search(f"{FAULT_START}(.*?){FAULT_END}", message, re.DOTALL)
     return DataError(found[1]) if found else None
+
+
+@contextlib.contextmanager
+def prefixed(place: object, *also: type[Exception]) -> Iterator[None]:
+    """Raises a `UserError` from the block, or an error of a type in `also`, as `UserError("PLACE: message")`."""
+    caught: tuple[type[Exception], ...] = (UserError, *also)
+    try:
+        yield
+    except caught as error:
+        raise UserError(f"{place}: {error}") from None
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:

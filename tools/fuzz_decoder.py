@@ -18,6 +18,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from program_logic.data import faults
+from program_logic.data.rows import Rows
 from program_logic.data.svmlight import decoding
 
 # A row is (line, labels, qid, {index: value}, comment). A reading is all rows, or the line of the first fault.
@@ -130,7 +132,7 @@ def reference(contents: bytes, options: decoding.DecodeOptions) -> Reading:
 def traced_decoder(options: decoding.DecodeOptions, piece_bytes: int) -> Callable[[bytes], Reading]:
     decoding.PIECE_BYTES = piece_bytes
     graph = tf.function(
-        lambda contents: decoding.decode_text(contents, options, lambda rows: (rows, decoding.no_fault())),
+        lambda contents: decoding.decode_text(contents, options, lambda rows: (rows, faults.no_fault())),
         autograph=False,
     ).get_concrete_function(tf.TensorSpec([], tf.string))
 
@@ -138,7 +140,7 @@ def traced_decoder(options: decoding.DecodeOptions, piece_bytes: int) -> Callabl
         tensors, fault = graph(tf.constant(contents))
         if fault.cause.numpy():
             return int(fault.line)
-        rows = decoding.Rows(*(tensor.numpy().tolist() for tensor in tensors))
+        rows = Rows(*(tensor.numpy().tolist() for tensor in tensors))
         labels, pairs = iter(rows.labels), zip(rows.indices, rows.values, strict=True)
         found = []
         for line, count, qid, length, comment in zip(

@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.data import packing, segments
+from program_logic.data import faults, packing, segments
 from program_logic.data.features import features as features_lib
-from program_logic.data.svmlight import decoding, files
+from program_logic.data.svmlight import files
 from program_logic.models import tasks
 
 PATHS = tff.TensorType(np.str_, [None])
@@ -77,12 +77,12 @@ def usable(clients: packing.Clients, kinds: Any) -> tf.Tensor:
     return ~tf.reduce_any(tf.not_equal(clients.fault_causes, "") & kinds, axis=1)
 
 
-def first_faults(clients: packing.Clients, kinds: Any) -> decoding.Fault:
+def first_faults(clients: packing.Clients, kinds: Any) -> faults.Fault:
     """Each client's first fault of those kinds, as vectors."""
     counted = tf.not_equal(clients.fault_causes, "") & kinds
     at = tf.argmax(tf.cast(counted, tf.int32), axis=1, output_type=tf.int32) + 3 * tf.range(tf.shape(counted)[0])
     causes = tf.where(counted, clients.fault_causes, "")
-    return decoding.Fault(*(tf.gather(tf.reshape(part, [-1]), at) for part in (clients.fault_lines, causes)))
+    return faults.Fault(*(tf.gather(tf.reshape(part, [-1]), at) for part in (clients.fault_lines, causes)))
 
 
 def usable_or_stop(paths: tf.Tensor, clients: packing.Clients, task: tasks.Task, skip_bad: bool) -> tf.Tensor:
@@ -93,7 +93,7 @@ def usable_or_stop(paths: tf.Tensor, clients: packing.Clients, task: tasks.Task,
         return fit
 
     def stop() -> tf.Tensor:
-        with tf.control_dependencies([decoding.assert_no_fault(paths, first_faults(clients, kinds))]):
+        with tf.control_dependencies([faults.assert_no_fault(paths, first_faults(clients, kinds))]):
             return tf.identity(fit)
 
     return tf.cond(tf.reduce_all(fit), lambda: fit, stop)

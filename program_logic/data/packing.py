@@ -5,7 +5,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from program_logic.data import segments
+from program_logic.data.faults import Fault, fault_where, first_fault
 from program_logic.data.features import features as features_lib
+from program_logic.data.rows import Rows
 from program_logic.data.svmlight import decoding
 
 CHUNK = 8  # Non-zeros in a chunk. A row's last chunk is padded with zeros.
@@ -69,12 +71,12 @@ class _Piece(NamedTuple):
 def pack_client(contents: tf.Tensor, read_fault: tf.Tensor, features: features_lib.Features) -> Clients:
     """Decodes and preprocesses one file's text. `read_fault` is why it could not be read, or ""."""
 
-    def each(rows: decoding.Rows) -> tuple[_Piece, decoding.Fault]:
+    def each(rows: Rows) -> tuple[_Piece, Fault]:
         rows, fault = features.transform(rows)
         return _pack_piece(rows), fault
 
     whole, fault = decoding.decode_text(contents, features.decode_options, each)
-    fault = decoding.first_fault(decoding.Fault(tf.constant(0, tf.int64), read_fault), fault)
+    fault = first_fault(Fault(tf.constant(0, tf.int64), read_fault), fault)
     readable = tf.cast(tf.equal(fault.cause, ""), tf.int32)
     entries, values, chunk_counts, labels, label_counts, qids = (
         part[: readable * tf.shape(part)[0]] for part in whole[:6]
@@ -96,7 +98,7 @@ def pack_client(contents: tf.Tensor, read_fault: tf.Tensor, features: features_l
     return Clients._make([*short, rows, labels, columns, tf.reshape(slots, [-1, CHUNK]), values])
 
 
-def _pack_piece(rows: decoding.Rows) -> _Piece:
+def _pack_piece(rows: Rows) -> _Piece:
     lengths = rows.row_lengths
     chunk_counts = (lengths + (CHUNK - 1)) // CHUNK
     starts = tf.cumsum(lengths, exclusive=True)
@@ -107,9 +109,7 @@ def _pack_piece(rows: decoding.Rows) -> _Piece:
     real, sources = sources <= last, tf.minimum(sources, last)
 
     unlabelled = decoding.label_faults(rows)
-    no_qid = tf.equal(rows.qids, "")
-    first_without = tf.reduce_min(tf.where(no_qid, rows.lines, tf.int64.max))
-    no_qid_cause = tf.where(tf.reduce_any(no_qid), "the row has no qid, which ranking needs", "")
+    no_qid = fault_where(tf.equal(rows.qids, ""), rows.lines, "the row has no qid, which ranking needs")
     return _Piece(
         columns=tf.gather(tf.cast(rows.indices, tf.int32), sources),
         values=tf.gather(rows.values, sources) * tf.cast(real, tf.float32),
@@ -117,8 +117,8 @@ def _pack_piece(rows: decoding.Rows) -> _Piece:
         labels=rows.labels,
         label_counts=rows.label_counts,
         qids=rows.qids,
-        fault_lines=tf.reshape([unlabelled.line, first_without], [1, 2]),
-        fault_causes=tf.reshape([unlabelled.cause, no_qid_cause], [1, 2]),
+        fault_lines=tf.reshape([unlabelled.line, no_qid.line], [1, 2]),
+        fault_causes=tf.reshape([unlabelled.cause, no_qid.cause], [1, 2]),
     )
 
 

@@ -13,6 +13,11 @@ def occurrences(ids: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
     return tf.raw_ops.DenseBincount(input=ids, size=count, weights=tf.zeros([0], tf.int32))
 
 
+def positions(mask: tf.Tensor) -> tf.Tensor:
+    """[False, True, True] gives [1, 2], as int64."""
+    return tf.reshape(tf.where(mask), [-1])
+
+
 def ranges(starts: tf.Tensor, stops: tf.Tensor) -> tf.Tensor:
     """range(starts[0], stops[0]), range(starts[1], stops[1]), ..., end to end."""
     return tf.raw_ops.RaggedRange(starts=starts, limits=stops, deltas=1).rt_dense_values

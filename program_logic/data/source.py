@@ -1,5 +1,6 @@
 """The federated data source: it yields paths, and the client-placed computation opens them."""
 
+import collections
 import dataclasses
 import functools
 import heapq
@@ -11,11 +12,13 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
+import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic import errors
-from program_logic.data.population import client_data, listing
+from program_logic.data.population import listing
 from program_logic.data.population.listing import Client
+from program_logic.data.svmlight import reading
 
 _GROUP_CLIENTS, _GROUP_BYTES = 512, 64 * 2**20
 _CLIENT_OVERHEAD_BYTES = 4096  # What even an empty client costs, as so much text.
@@ -33,6 +36,9 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
       seed: Fixes the cohorts.
       sites: The layout. None: one client at each site. A number: that many sites, balanced by file size.
         Names: a site for each, in that order, with the clients whose `site` it is. A site may get no client.
+
+    Raises:
+      UserError: If no clients are found, or a client's site is not among the names.
     """
 
     def __init__(
@@ -83,8 +89,29 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
     def client_data(
         self, num_features: int, num_labels: int | None = None, repeated_indices: str = "error"
     ) -> tff.simulation.datasets.ClientData:
-        """The clients as datasets of dense rows, for stock TFF processes. See `client_data.SvmlightClientData`."""
-        return client_data.SvmlightClientData(self.clients, num_features, num_labels, repeated_indices)
+        """The clients as datasets for stock TFF processes. Rows are dense: a TFF sequence holds no `SparseTensor`.
+
+        An element is `OrderedDict(x=float32[num_features + 1], y=float32[])`. With `num_labels`, a row has a list of
+        labels from 0 to `num_labels - 1`, and `y` is float32[num_labels] of 0 and 1.
+        """
+        paths = {os.fsencode(client.id): os.fsencode(client.path) for client in self.clients}
+
+        @tf.autograph.experimental.do_not_convert
+        def dense(row: dict) -> collections.OrderedDict:
+            x, y = tf.ensure_shape(tf.sparse.to_dense(row["x"]), [num_features + 1]), tf.cast(row["y"], tf.float32)
+            if num_labels is not None:  # Unlike `one_hot`, this fails on a label that is out of range.
+                y = tf.scatter_nd(tf.cast(y, tf.int32)[:, tf.newaxis], tf.ones_like(y), [num_labels])
+            return collections.OrderedDict(x=x, y=y)
+
+        def dataset(client_id: tf.Tensor | str) -> tf.data.Dataset:
+            if isinstance(client_id, str):
+                path = paths[os.fsencode(client_id)]
+            else:  # A lookup table would need initialising wherever the computation runs.
+                path = tf.strings.reduce_join(tf.gather([*paths.values()], tf.where(tf.equal([*paths], client_id))))
+            rows = reading.read_svmlight(path, num_features, num_labels is not None, repeated_indices)
+            return tf.data.Dataset.from_tensor_slices(rows).map(dense)
+
+        return tff.simulation.datasets.ClientData.from_clients_and_tf_fn(list(map(os.fsdecode, paths)), dataset)
 
     def client_ids(self) -> tff.program.FederatedDataSource:
         """The same cohorts as `{string}@CLIENTS` of ids, which is what `client_data().dataset_computation` takes."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from program_logic.data.faults import Fault, describe_fault, fault_where, first_fault
 from program_logic.data.features import fields, preprocessing
-from program_logic.data.features.entries import Entries
 from program_logic.data.features.feature_config import Feature
-from program_logic.data.svmlight.rows import Fault, describe_fault, first_fault
+from program_logic.data.rows import Entries
 from program_logic.models.model import Model, Weights
 from program_logic.models.released import canonical, model_files, serving_inputs
 from program_logic.models.released.model_files import read_model, read_record
@@ -93,7 +93,7 @@ def _score(
     logits = model.logits(weights, tf.size(lines), columns.owners(), columns.keys, columns.values)
     outputs = model.task.predict(logits)
     overflows = ~tf.reduce_all(tf.math.is_finite(outputs["scores"]), axis=1)
-    return outputs, first_fault(fault, fields.fault_where(overflows, lines, "the values are too large to score"))
+    return outputs, first_fault(fault, fault_where(overflows, lines, "the values are too large to score"))
 
 
 def _logged(model: Model) -> list[Feature]:

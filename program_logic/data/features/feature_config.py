@@ -2,15 +2,15 @@
 
 import json
 import logging
-import math
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from program_logic import errors
+from program_logic.data.features import bounded_yaml
 
 QID = "qid"
 # The keys of a tf.train.Example that hold the sparse indices.
@@ -25,61 +25,104 @@ _DTYPES = {
     **dict.fromkeys(["int64", "int32", "int"], "int64"),
     **dict.fromkeys(["string", "str", "bytes"], "string"),
 }
-_KEYS = (
-    *("name", "node_name", "dtype", "trainable", "log_at_inference"),
-    *("preprocessing_info", "serving_info", "hash_buckets"),
-)
 # These describe ml4ir's own layers, records and metrics. A config that has them reads, with a warning.
 _UNUSED_KEYS = (
     *("feature_layer_info", "tfrecord_type", "max_len", "shape"),
     *("is_group_metric_key", "is_secondary_label", "is_aux_label"),
 )
+_KEYS = {"name": str, "node_name": str, "dtype": str, "trainable": bool, "log_at_inference": bool, "hash_buckets": int}
 _KINDS = {str: "text", bool: "true or false", int: "a whole number", list: "a list", dict: "a mapping"}
+
+
+def _dtype(name: str) -> str:
+    return _DTYPES.get(name.lower(), name.lower())
 
 
 @attrs.frozen
 class Step:
     """One call `fn(tensor, **args)`."""
 
-    fn: str
+    fn: str = attrs.field(default="")
     args: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
+
+    @fn.validator
+    def _check(self, *_: object) -> None:
+        _require(self.fn, "each step of preprocessing_info needs an fn")
+        try:
+            json.dumps(self.args, sort_keys=True)  # They are recorded in checkpoints and in the model.
+        except TypeError:
+            raise errors.UserError("args can hold only text, numbers, true, false, null, lists and mappings") from None
 
 
 @attrs.frozen
 class Feature:
     """An index (`f_7`), a range of indices (`f_10-20`), the line's `qid`, or a field of its comment."""
 
-    name: str
+    name: str = attrs.field()
     node_name: str
     serving_name: str
-    dtype: str
-    default_value: str | int | float
+    dtype: str = attrs.field(converter=_dtype)
+    default_value: Any = None  # Becomes a value of the dtype.
     trainable: bool = True
     log_at_inference: bool = False
     required: bool = False
     steps: tuple[Step, ...] = ()
-    hash_buckets: int = TOKEN_BUCKETS
+    hash_buckets: int = attrs.field(default=TOKEN_BUCKETS)
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "default_value", _default(self.default_value, self.dtype))
 
     @property
     def indices(self) -> range:
         """The indices that it names: none, if it is a field."""
-        return _indices(self.name)
+        if not (found := _INDICES.fullmatch(self.name)):
+            return range(0)
+        first, last = int(found[1]), int(found[2] or found[1])
+        _require(first <= last < 2**63 - 1, "a range must ascend, and a named index must be below 2^63 - 1")
+        return range(first, last + 1)
+
+    @name.validator
+    def _check_name(self, _: object, name: str) -> None:
+        valid = self.indices or re.fullmatch(r'[^\s=#"]+', name)
+        _require(valid, "name must be an index (f_7), a range (f_10-20) or a comment's key, without spaces")
+
+    @dtype.validator
+    def _check_dtype(self, _: object, dtype: str) -> None:
+        _require(dtype, "a trainable field needs a dtype: float, int64 or string")
+        if dtype not in _DTYPES:
+            raise errors.UserError(f"unknown dtype {dtype!r}. {errors.nearest(dtype, _DTYPES)}")
+        if self.indices:
+            _require(dtype != "string", "an index holds a number, so its dtype cannot be string")
+            _require(not self.default_value, "an absent index is 0, so its default_value can only be 0")
+
+    @hash_buckets.validator
+    def _check_buckets(self, _: object, buckets: int) -> None:
+        _require(buckets >= 1, "hash_buckets must be at least 1")
 
 
 @attrs.frozen
 class FeatureConfig:
-    features: tuple[Feature, ...] = ()
+    """Features with distinct node names. Two may share a serving name only if they read the same thing."""
+
+    features: tuple[Feature, ...] = attrs.field(default=())
+
+    @features.validator
+    def _check_names(self, _: object, features: tuple[Feature, ...]) -> None:
+        named: dict[str, int] = {}
+        served: dict[str, object] = {INDICES_KEY: None, VALUES_KEY: None}
+        for number, each in enumerate(features):
+            if named.setdefault(each.node_name, number) != number:
+                raise errors.UserError(f"two features are called {each.node_name}. Give one another node_name.")
+            if served.setdefault(each.serving_name, (each.name, each.dtype)) != (each.name, each.dtype):
+                taken = f"the serving name {each.serving_name} is taken"
+                raise errors.UserError(f"feature {each.name}: {taken}. Set serving_info.name.")
 
 
 def load_feature_config(path: str | os.PathLike) -> FeatureConfig:
-    """Reads and checks a YAML file. Functions and their arguments are checked by `Features`."""
-    from program_logic.data.features import bounded_yaml
-
+    """Reads the YAML file at `path`. Raises `UserError` for a mistake in it; `Features` checks its functions."""
     document = bounded_yaml.load(os.fspath(path))
-    try:
+    with errors.prefixed(path):
         return parse_feature_config(document)
-    except errors.UserError as error:
-        raise errors.UserError(f"{path}: {error}") from None
 
 
 def parse_feature_config(document: Any) -> FeatureConfig:
@@ -88,128 +131,59 @@ def parse_feature_config(document: Any) -> FeatureConfig:
         document = {"features": document}
     if not isinstance(document, dict) or "name" in document:
         raise errors.UserError("expected a list of features, each starting with `- name:`, bare or under `features:`")
-    _check_keys(document, ("features", "query_key", "rank", "label"))
-    entries = [*_get(document, "features", list, [])]
-    if rank := _get(document, "rank", dict, {}):
-        entries.insert(0, rank)
-    if key := _get(document, "query_key", dict, {}):
+    given = _checked(document, features=list, query_key=dict, rank=dict, label=dict)
+    entries = [*filter(None, [given.get("rank")]), *given.get("features", [])]
+    if key := given.get("query_key"):
         name = key.get("name", QID)
-        serving_info = {"name": name, **_get(key, "serving_info", dict, {})}
+        serving_info = {"name": name, **_checked_entry(key).get("serving_info", {})}
         entries.insert(0, {"node_name": name, "trainable": False, **key, "name": QID, "serving_info": serving_info})
-    if _get(document, "label", dict, {}).get("preprocessing_info"):
+    if given.get("label", {}).get("preprocessing_info"):
         raise errors.UserError("label: preprocessing_info is not supported. The label is used as the line has it.")
-
     features = []
     for number, entry in enumerate(entries, 1):
-        try:
-            features.append(_feature(entry))
-        except errors.UserError as error:
-            name = entry.get("name", number) if isinstance(entry, dict) else number
-            raise errors.UserError(f"feature {name}: {error}") from None
-    _check_together(features)
+        with errors.prefixed(f"feature {entry.get('name', number) if isinstance(entry, dict) else number}"):
+            features.append(_feature(_checked_entry(entry)))
+    config = FeatureConfig(tuple(features))
     if unused := [key for key in (*_UNUSED_KEYS, "label") if any(key in entry for entry in (document, *entries))]:
         logging.getLogger("fedlight").warning("These ml4ir keys have no effect here: %s.", ", ".join(unused))
-    return FeatureConfig(tuple(features))
+    return config
 
 
-def _feature(entry: Any) -> Feature:
-    _check_keys(entry, _KEYS + _UNUSED_KEYS)
-    serving = _get(entry, "serving_info", dict, {})
-    _check_keys(serving, ("name", "required", "default_value"))
-    name = _get(entry, "name", str, "")
-    indices = _indices(name)
-    if not indices and not re.fullmatch(r'[^\s=#"]+', name):
-        raise errors.UserError("name must be an index (f_7), a range (f_10-20) or a comment's key, without spaces")
-    trainable = _get(entry, "trainable", bool, True)
-    dtype = _get(entry, "dtype", str, "float" if indices else "" if trainable else "string").lower()
-    if not dtype:
-        raise errors.UserError("a trainable field needs a dtype: float, int64 or string")
-    if dtype not in _DTYPES:
-        raise errors.UserError(f"unknown dtype {dtype!r}. {errors.nearest(dtype, _DTYPES)}")
-    dtype = _DTYPES[dtype]
-    if indices and dtype == "string":
-        raise errors.UserError("an index holds a number, so its dtype cannot be string")
-    default = _default(serving.get("default_value"), dtype)
-    if indices and default:
-        raise errors.UserError("an absent index is 0, so its default_value can only be 0")
-    buckets = _get(entry, "hash_buckets", int, TOKEN_BUCKETS)
-    if buckets < 1:
-        raise errors.UserError("hash_buckets must be at least 1")
-    return Feature(
-        name=name,
-        node_name=_get(entry, "node_name", str, name),
-        serving_name=_get(serving, "name", str, name),
-        dtype=dtype,
-        default_value=default,
-        trainable=trainable,
-        log_at_inference=_get(entry, "log_at_inference", bool, False),
-        required=_get(serving, "required", bool, False),
-        steps=tuple(map(_step, _get(entry, "preprocessing_info", list, []))),
-        hash_buckets=buckets,
-    )
+def _feature(entry: dict[str, Any]) -> Feature:
+    name = entry.get("name", "")
+    serving = _checked(entry.get("serving_info", {}), name=str, required=bool, default_value=object)
+    dtype = "float" if _INDICES.fullmatch(name) else "" if entry.get("trainable", True) else "string"
+    steps = tuple(Step(**_checked(step, fn=str, args=dict)) for step in entry.get("preprocessing_info", []))
+    given = {"name": name, "node_name": name, "dtype": dtype} | {key: entry[key] for key in _KEYS if key in entry}
+    return Feature(serving_name=serving.pop("name", name), steps=steps, **given, **serving)
 
 
-def _indices(name: str) -> range:
-    found = _INDICES.fullmatch(name)
-    if not found:
-        return range(0)
-    first, last = int(found[1]), int(found[2] or found[1])
-    if not first <= last < 2**63 - 1:
-        raise errors.UserError("a range must ascend, and a named index must be below 2^63 - 1")
-    return range(first, last + 1)
-
-
-def _step(entry: Any) -> Step:
-    _check_keys(entry, ("fn", "args"))
-    if not _get(entry, "fn", str, ""):
-        raise errors.UserError("each step of preprocessing_info needs an fn")
-    args = _get(entry, "args", dict, {})
-    try:
-        json.dumps(args, sort_keys=True)  # They are recorded in checkpoints and in the model.
-    except TypeError:
-        raise errors.UserError("args can hold only text, numbers, true, false, null, lists and mappings") from None
-    return Step(entry["fn"], args)
-
-
-def _default(value: Any, dtype: str) -> str | int | float:
+def _default(value: Any, dtype: str) -> Any:
     if dtype == "string":
-        if not isinstance(value, str | None):
-            raise errors.UserError("default_value must be text, as the dtype is string. Put it in quotes.")
+        _require(isinstance(value, str | None), "default_value must be text, as the dtype is string. Put it in quotes.")
         return value or ""
     value = 0 if value is None else value
     limit = 2**63 if dtype == "int64" else 3.4e38
-    if not isinstance(value, int | float) or not abs(value) < limit or (dtype == "int64" and math.modf(value)[0]):
-        raise errors.UserError(f"default_value must be a finite number that fits the dtype, {dtype}")
+    fits = isinstance(value, int | float) and abs(value) < limit and not (dtype == "int64" and value % 1)
+    _require(fits, f"default_value must be a finite number that fits the dtype, {dtype}")
     return int(value) if dtype == "int64" else float(value)
 
 
-def _check_together(features: list[Feature]) -> None:
-    node_names = set()
-    served: dict[str, tuple[str, str]] = {}
-    for feature in features:
-        if feature.node_name in node_names:
-            raise errors.UserError(f"two features are called {feature.node_name}. Give one another node_name.")
-        node_names.add(feature.node_name)
-        source = (feature.name, feature.dtype)
-        if (
-            feature.serving_name in (INDICES_KEY, VALUES_KEY)
-            or served.setdefault(feature.serving_name, source) != source
-        ):
-            raise errors.UserError(
-                f"feature {feature.name}: the serving name {feature.serving_name} is taken. Set serving_info.name."
-            )
+def _checked_entry(entry: Any) -> dict[str, Any]:
+    return _checked(entry, **_KEYS, preprocessing_info=list, serving_info=dict, **dict.fromkeys(_UNUSED_KEYS, object))
 
 
-def _check_keys(entry: Any, valid: Collection[str]) -> None:
-    if not isinstance(entry, dict):
-        raise errors.UserError(f"expected a mapping with keys such as `{next(iter(valid))}:`")
-    for key in entry:
-        if key not in valid:
-            raise errors.UserError(f"unknown key {key!r}. {errors.nearest(str(key), valid)}")
+def _checked(entry: Any, **kinds: type) -> dict[str, Any]:
+    """The mapping `entry` without its nulls. Each key must be in `kinds`, and its value of that type."""
+    _require(isinstance(entry, dict), f"expected a mapping with keys such as `{next(iter(kinds))}:`")
+    for key, value in entry.items():
+        if key not in kinds:
+            raise errors.UserError(f"unknown key {key!r}. {errors.nearest(str(key), kinds)}")
+        if value is not None and kinds[key] not in (type(value), object):
+            raise errors.UserError(f"{key} must be {_KINDS[kinds[key]]}")
+    return {key: value for key, value in entry.items() if value is not None}
 
 
-def _get(entry: dict, key: str, kind: type, default: Any) -> Any:
-    value = entry.get(key)
-    if value is not None and type(value) is not kind:
-        raise errors.UserError(f"{key} must be {_KINDS[kind]}")
-    return default if value is None else value
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise errors.UserError(message)

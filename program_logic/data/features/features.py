@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from program_logic import errors
 from program_logic.data import limits
-from program_logic.data.features import derivation, entries, fields, layout
-from program_logic.data.features.entries import Entries
+from program_logic.data.faults import Fault, first_fault
+from program_logic.data.features import fields, layout
 from program_logic.data.features.feature_config import Feature, FeatureConfig, load_feature_config
+from program_logic.data.rows import Entries, Rows
 from program_logic.data.svmlight import decoding
-from program_logic.data.svmlight.decoding import Fault, Rows
 
 __all__ = ["FeatureConfig", "Features", "load_feature_config"]
 
@@ -32,6 +32,9 @@ class Features:
         preprocessing_keys_to_fns: custom functions by the name that the config calls them.
         required_fields_only: leaves unparsed the fields that are neither trainable nor required.
         ignore_high_indices: drops an index above `num_features`, which is otherwise a fault.
+
+    Raises:
+        UserError: If the settings conflict, or a function of the config is unknown or cannot be saved in a model.
     """
 
     num_features: int | None = None
@@ -52,7 +55,7 @@ class Features:
             raise errors.UserError(
                 f"`num_features` must be between 0 and {limits.MAX_INDEX:,}. Fold larger indices with `hash_buckets`."
             )
-        plan = layout.plan(self.config.features, self.preprocessing_keys_to_fns, self._highest_index)
+        plan = layout.Layout(self.config.features, self.preprocessing_keys_to_fns, self._highest_index)
         object.__setattr__(self, "_layout", plan)
 
     @property
@@ -92,23 +95,25 @@ class Features:
         values, fault = self.read_fields(rows.qids, rows.comments, rows.lines)
         columns, later_fault = self.columns(Entries(rows.indices, rows.values, rows.row_lengths), values, rows.lines)
         rows = rows._replace(indices=columns.keys, values=columns.values, row_lengths=columns.lengths)
-        return rows, decoding.first_fault(fault, later_fault) if self.config.features else fault
+        return rows, first_fault(fault, later_fault) if self.config.features else fault
 
     def read_fields(self, qids: tf.Tensor, comments: tf.Tensor, lines: tf.Tensor) -> tuple[fields.Fields, Fault]:
+        """The config's fields, each [rows], from these vectors of `Rows`."""
         return fields.read([feature for feature in self.parsed if not feature.indices], qids, comments, lines)
 
     def columns(self, given: Entries, values: fields.Fields, lines: tf.Tensor) -> tuple[Entries, Fault]:
         """The columns of rows whose indices are `given` and whose fields have `values`."""
-        return derivation.derive(self._layout, given, values, lines, self._place)
+        return layout.derive(self._layout, given, values, lines, self._place)
 
     def _place(self, part: Entries) -> Entries:
         if self.hash_buckets:
-            part = part._replace(keys=entries.fold(part.keys, self.hash_buckets))
+            part = part._replace(keys=_fold(part.keys, self.hash_buckets))
         elif self.ignore_high_indices:
             part = part.select((part.keys >= 0) & (part.keys <= self._highest_index))
         return part._replace(keys=part.keys + self.offset) if self.offset else part
 
     def column_name(self, column: int) -> str:
+        """What reports and messages call a column of the model."""
         column = int(column)
         if column < self.offset:
             return self._layout.derived_name(column)
@@ -117,3 +122,17 @@ class Features:
             return f"bucket {index}"
         alone = (f.node_name for f in self.config.features if f.indices == range(index, index + 1))
         return next(alone, f"f_{index}")
+
+
+def _fold(indices: tf.Tensor, buckets: int) -> tf.Tensor:
+    """Hashes 64-bit indices into [0, buckets): (i + mix(i // buckets)) mod 2^64 mod buckets.
+
+    `mix` is SplitMix64's finaliser. It maps 0 to 0, so an index below `buckets` keeps its place, while indices that
+    differ only in their high bits, which a plain remainder would pile up, are spread out.
+    """
+    unsigned, size = tf.bitcast(indices, tf.uint64), tf.constant(buckets, tf.uint64)
+    mixed = unsigned // size
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        shifted = tf.bitwise.right_shift(mixed, tf.constant(shift, tf.uint64))
+        mixed = tf.bitwise.bitwise_xor(mixed, shifted) * tf.constant(factor, tf.uint64)
+    return tf.bitcast((unsigned + mixed) % size, tf.int64)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from program_logic.data import limits
-from program_logic.data.features import entries, feature_config
+from program_logic.data.faults import Fault, fault_where, first_fault
+from program_logic.data.features import feature_config
 from program_logic.data.features.feature_config import Feature
+from program_logic.data.rows import Entries
 from program_logic.data.svmlight import grammar
-from program_logic.data.svmlight.rows import Fault, first_fault
 
 # One value for each row, by the feature's node name.
 Fields = dict[str, tf.Tensor]
@@ -27,7 +28,7 @@ def read(features: Sequence[Feature], qids: tf.Tensor, comments: tf.Tensor, line
         if feature.name == feature_config.QID:
             text, counts = as_utf8(qids), tf.cast(tf.not_equal(qids, ""), tf.int32)
         else:
-            text, counts = entries.Entries(keys, texts, lengths).select(tf.equal(keys, feature.name))[1:]
+            text, counts = Entries(keys, texts, lengths).select(tf.equal(keys, feature.name))[1:]
             text = firsts(text, counts)
             unclosed = tf.strings.regex_full_match(text, r'"\C*')
             faults.append(fault_where(unclosed, lines, f"the field {feature.name} has no closing quotation mark"))
@@ -35,7 +36,7 @@ def read(features: Sequence[Feature], qids: tf.Tensor, comments: tf.Tensor, line
             counts *= tf.cast(tf.not_equal(text, ""), tf.int32)
             text, fault = _to_number(feature, text, lines)
             faults.append(fault)
-        fields[feature.node_name], fault = settle(feature, feature.name, text, counts, lines)
+        fields[feature.node_name], fault = apply_serving_info(feature, feature.name, text, counts, lines)
         faults.append(fault)
     return fields, first_fault(*faults)
 
@@ -46,7 +47,7 @@ def firsts(values: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     return tf.gather(padded, tf.where(counts > 0, tf.cumsum(counts, exclusive=True) + 1, 0))
 
 
-def settle(
+def apply_serving_info(
     feature: Feature, key: str, values: tf.Tensor, counts: tf.Tensor, lines: tf.Tensor
 ) -> tuple[tf.Tensor, Fault]:
     """Applies what `serving_info` says to `values`, [rows], of a field that each row gave `counts` times as `key`."""
@@ -57,12 +58,6 @@ def settle(
     if feature.dtype == "float":
         faults.append(fault_where(~tf.math.is_finite(values), lines, f"the field {key} is not a finite float32"))
     return tf.where(missing, tf.constant(feature.default_value, values.dtype), values), first_fault(*faults)
-
-
-def fault_where(bad: tf.Tensor, lines: tf.Tensor, cause: str) -> Fault:
-    """`cause`, at the first row that `bad`, bool[rows], marks."""
-    line = tf.gather(lines, tf.where(bad)[:1])
-    return Fault(tf.reduce_sum(line), tf.where(tf.reduce_any(bad), cause, ""))
 
 
 def _pairs(comments: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

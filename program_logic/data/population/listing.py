@@ -45,6 +45,9 @@ def list_clients(data: str | os.PathLike, local: bool = True) -> tuple[Client, .
     Args:
       data: A folder with a file for each client, a glob, one file, or a manifest.
       local: False if `data` is a manifest of paths on other hosts. They are kept as written, and not checked.
+
+    Raises:
+      UserError: If `data` names no client, or its manifest is malformed or names a missing file.
     """
     data = os.path.expanduser(data)
     if os.path.isfile(data) and manifest.is_manifest(data):

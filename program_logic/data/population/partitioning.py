@@ -1,19 +1,27 @@
 """Deals the rows of one file to clients, in a single pass whose memory does not grow with the rows."""
 
+import codecs
+import collections
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 import numpy as np
+import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import limits
-from program_logic.data.population.partition_input import Keyed
+from program_logic.data import faults, limits
+from program_logic.data.features import feature_config, fields
+from program_logic.data.svmlight import decoding, streaming
 
 _DRAWS_AT_ONCE = 2**14
 _MOST_SHARES = 2**26  # Labels times clients, at 8 bytes each.
+# What to do about high or repeated indices is for training to decide.
+_LENIENT = decoding.DecodeOptions(max_index=None, repeated_indices="last")
+_BEFORE_THE_PAIRS = re.compile(rb"(?:[^\w.+,:#-]*[\w.+,-]+(?![\w.+,:-]))*")  # Words with no colon after them.
 
 
 @attrs.frozen
@@ -35,6 +43,75 @@ class Dealt(NamedTuple):
     clients: list[int | bytes]  # A number from 0, or the value of the field.
 
 
+class Keyed(NamedTuple):
+    """A batch of rows, with what a partition can go by."""
+
+    path: str
+    lines: list[bytes]  # As written, each with a line end.
+    numbers: list[int]
+    labels: np.ndarray  # Each row's first label, or 0 if it has none.
+    qids: list[bytes]
+    fields: list[bytes]
+
+    def refuse(self, bad: Sequence[bool] | np.ndarray, cause: str) -> None:
+        """Raises for the first row that `bad` marks, if any."""
+        if np.any(bad):
+            raise errors.DataError(f"{self.path}:{self.numbers[np.argmax(bad)]}: {cause}")
+
+
+def read_keyed(path: str, field: str | None = None) -> Iterator[Keyed]:
+    """The rows of `path`. Each must have the comment field `field`, if that is given."""
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
+    def keys(lines: tf.Tensor) -> tuple[faults.Fault, tf.Tensor, tf.Tensor, tf.Tensor]:
+        rows, fault = decoding.decode_lines(lines, _LENIENT)
+        values = tf.zeros([0], tf.string)
+        if field:
+            feature = feature_config.Feature(field, field, field, dtype="string", required=True)
+            found, field_fault = fields.read([feature], rows.qids, rows.comments, rows.lines)
+            values, fault = found[field], faults.first_fault(fault, field_fault)
+        return fault, fields.firsts(rows.labels, rows.label_counts), rows.qids, values
+
+    for lines, numbers in streaming.row_batches(path):
+        fault, labels, qids, values = keys(tf.constant(np.array(lines, object)))
+        if cause := fault.cause.numpy():
+            raise errors.DataError(f"{path}:{numbers[int(fault.line) - 1]}: {cause.decode()}")
+        lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+        if not lines[-1].endswith((b"\n", b"\r")):
+            lines[-1] += b"\n"
+        batch = Keyed(path, lines, numbers, labels.numpy(), qids.numpy().tolist(), values.numpy().tolist())
+        # Bytes that are not UTF-8 all read as this character, which would merge different clients.
+        batch.refuse(["\ufffd".encode() in value for value in batch.fields], f"the field {field} is not UTF-8 text")
+        yield batch
+
+
+def with_queries(batches: Iterator[Keyed], query_file: str) -> Iterator[Keyed]:
+    """Groups rows as LightGBM's side file says. A client's file must stand alone, so each row gains `qid:N`."""
+    qids = itertools.chain.from_iterable(
+        itertools.repeat(b"%d" % query, size) for query, size in enumerate(_group_sizes(query_file), 1)
+    )
+    for batch in batches:
+        batch.refuse([bool(qid) for qid in batch.qids], f"the row has a qid already, so do without {query_file}")
+        found = list(itertools.islice(qids, len(batch.lines)))
+        batch.refuse(np.arange(len(batch.lines)) >= len(found), f"the groups in {query_file} end before this row")
+        yield batch._replace(qids=found, lines=list(map(_with_qid, batch.lines, found)))
+    if next(qids, None):
+        raise errors.DataError(f"{query_file}: its groups add up to more rows than the data has")
+
+
+def _with_qid(line: bytes, qid: bytes) -> bytes:
+    return _BEFORE_THE_PAIRS.sub(lambda labels: labels[0] + b" qid:%s" % qid + b" " * (not labels[0]), line, count=1)
+
+
+def _group_sizes(path: str) -> Iterator[int]:
+    for batch in streaming.row_batches(path):
+        for line, number in zip(*batch, strict=True):
+            size = re.fullmatch(rb"\s*(\d{1,15})(?:\.0*)?\s*", line.removeprefix(codecs.BOM_UTF8))
+            if not size:
+                raise errors.DataError(f"{path}:{number}: expected one whole number, the count of a query's rows")
+            yield int(size[1])
+
+
 _Dealer = Callable[[Keyed, list[bool]], list]
 
 
@@ -42,24 +119,11 @@ def deal(batches: Iterable[Keyed], split: Split) -> Iterator[Dealt]:
     """Gives every row a part and a client. The rows of a query are held out together, whatever the method."""
     for_test, *for_parts = (np.random.default_rng([stream, split.seed % 2**64]) for stream in range(3))
     holdouts = _holdouts(for_test, split.test_fraction)
-    of_query = _Remembered(lambda _: next(holdouts))
+    of_query: dict[bytes, bool] = collections.defaultdict(lambda: next(holdouts))
     dealer = _dealer(split, for_parts)
     for batch in batches:
-        if split.test_fraction:
-            held_out = [of_query[qid] if qid else next(holdouts) for qid in batch.qids]
-        else:
-            held_out = [False] * len(batch.lines)
+        held_out = [bool(split.test_fraction) and (of_query[qid] if qid else next(holdouts)) for qid in batch.qids]
         yield Dealt(batch.lines, held_out, dealer(batch, held_out))
-
-
-class _Remembered(dict):
-    """Draws a value for each key when it first comes up."""
-
-    def __init__(self, draw: Callable):
-        self._draw = draw
-
-    def __missing__(self, key: object) -> object:
-        return self.setdefault(key, self._draw(key))
 
 
 def _dealer(split: Split, randoms: list[np.random.Generator]) -> _Dealer:
@@ -71,9 +135,9 @@ def _dealer(split: Split, randoms: list[np.random.Generator]) -> _Dealer:
     if split.method == "random":
         return lambda _, held_out: [next(turns[part]) for part in held_out]
     if split.method == "field":
-        of_value = _Remembered(lambda _: next(turns[0]))
+        of_value: dict[bytes, int] = collections.defaultdict(lambda: next(turns[0]))
         return lambda batch, _: [of_value[value] for value in batch.fields]
-    of_query = [_Remembered(lambda _, part=part: next(part)) for part in turns]
+    of_query: list[dict[bytes, int]] = [collections.defaultdict(part.__next__) for part in turns]
 
     def by_query(batch: Keyed, held_out: list[bool]) -> list[int]:
         batch.refuse([not qid for qid in batch.qids], "the row has no qid; give `query_file`, or another `method`")
@@ -85,7 +149,7 @@ def _dealer(split: Split, randoms: list[np.random.Generator]) -> _Dealer:
 def _skewed(clients: int, alpha: float, random: np.random.Generator) -> _Dealer:
     """Each label is shared among the clients in proportions drawn from Dirichlet(alpha, ..., alpha)."""
     most_labels = min(limits.MAX_CLASSES, _MOST_SHARES // clients)
-    bounds = _Remembered(lambda _: np.cumsum(random.dirichlet(np.full(clients, alpha)))[:-1])
+    bounds: dict = collections.defaultdict(lambda: np.cumsum(random.dirichlet(np.full(clients, alpha)))[:-1])
     still_empty = random.permutation(clients).tolist()
 
     def by_label(batch: Keyed, held_out: list[bool]) -> list[int]:

@@ -11,29 +11,10 @@ import attrs
 import tensorflow as tf
 
 from program_logic.data import limits, segments
-from program_logic.data.svmlight import grammar, parsing, tidying
-from program_logic.data.svmlight.rows import (
-    Fault,
-    Rows,
-    assert_no_fault,
-    describe_fault,
-    first_fault,
-    label_faults,
-    no_fault,
-)
-
-__all__ = [
-    "DecodeOptions",
-    "Fault",
-    "Rows",
-    "assert_no_fault",
-    "decode_lines",
-    "decode_text",
-    "describe_fault",
-    "first_fault",
-    "label_faults",
-    "no_fault",
-]
+from program_logic.data.faults import Fault, fault_where, first_fault, no_fault
+from program_logic.data.faults import describe_fault as describe_fault
+from program_logic.data.rows import Rows
+from program_logic.data.svmlight import grammar, parsing
 
 T = TypeVar("T")
 
@@ -122,9 +103,20 @@ def decode_text(
     )
 
 
+def label_faults(rows: Rows) -> Fault:
+    """The first row that does not have exactly one label."""
+    several = rows.label_counts > 1
+    checks = {
+        "the row has no label": rows.label_counts < 1,
+        "the row has several labels; if that is meant, use `task=multilabel`": several & (rows.row_lengths > 0),
+        f"{grammar.LOOKS_LIKE_CSV}; if these are lists of labels, use `task=multilabel`": several,
+    }
+    return fault_where(tf.stack(list(checks.values()), axis=1), rows.lines, list(checks))
+
+
 def _decode(lines: tf.Tensor, line_numbers: tf.Tensor, options: DecodeOptions) -> tuple[Rows, Fault]:
     rows, fault = parsing.parse(lines, line_numbers, options.max_index)
-    rows, fault = tidying.tidy(rows, fault, options.max_index, options.repeated_indices)
+    rows, fault = parsing.tidy(rows, fault, options.max_index, options.repeated_indices)
     for part in rows:
         part.set_shape([None])
     return rows, fault
@@ -134,7 +126,7 @@ def _declared_rows(contents: tf.Tensor) -> tf.Tensor:
     """The number of rows that a count header declares, int64[1], or int64[0] if there is none."""
     opening = tf.strings.substr(tf.reshape(contents, [1]), 0, 256)
     count = tf.strings.regex_replace(opening, rf"^(?:{grammar.COUNT_HEADER}(?:[\r\n]\C*)?|\C*)$", r"\1", False)
-    return tf.strings.to_number(tf.gather(count, tf.reshape(tf.where(tf.not_equal(count, "")), [-1])), tf.int64)
+    return tf.strings.to_number(tf.gather(count, segments.positions(tf.not_equal(count, ""))), tf.int64)
 
 
 def _next_lines(contents: tf.Tensor, cursor: _Cursor, header_lines: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, _Cursor]:
@@ -152,7 +144,7 @@ def _next_lines(contents: tf.Tensor, cursor: _Cursor, header_lines: tf.Tensor) -
     numbers = tf.range(cursor.line, cursor.line + count)
     last_number = cursor.line + count - 1
     is_row = ~tf.strings.regex_full_match(lines, grammar.BLANK_LINE) | (lengths > limits.MAX_LINE_BYTES)
-    kept = tf.reshape(tf.where(is_row & (numbers > header_lines) & (finished | (numbers < last_number))), [-1])
+    kept = segments.positions(is_row & (numbers > header_lines) & (finished | (numbers < last_number)))
 
     # The next piece begins on the last line end, not after it: this piece may have stopped between CR and LF.
     cursor = _Cursor(

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from program_logic import errors
 from program_logic.data import limits
-from program_logic.data.svmlight.rows import Fault
+from program_logic.data.faults import Fault
 
 T = TypeVar("T")
 _Outcome = tuple[tf.Tensor | str, tf.Tensor | str]  # (contents, cause)

@@ -12,12 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import segments
+from program_logic.data import faults, segments
+from program_logic.data.rows import Rows
 from program_logic.data.svmlight import decoding, files
-from program_logic.data.svmlight.decoding import DecodeOptions, Fault, Rows
-
-_Examples = dict[str, Any]
-_Parts = tuple[tf.Tensor, ...]
 
 
 def decode_libsvm(
@@ -25,7 +22,7 @@ def decode_libsvm(
     num_features: int,
     multilabel: bool = False,
     repeated_indices: str = "error",
-) -> _Examples:
+) -> dict[str, Any]:
     """Decodes one line, or a vector of them, into a row each.
 
     Args:
@@ -37,73 +34,56 @@ def decode_libsvm(
     Returns:
       `{"x": SparseTensor float32[rows, num_features + 1], "y": float64[rows]}`; a multilabel `y` is ragged.
     """
-    decode = _line_decoder(DecodeOptions(int(num_features), repeated_indices), multilabel)
-    parts, fault = decode(tf.reshape(tf.convert_to_tensor(lines, tf.string), [-1]))
-    return _examples(_checked("lines", parts, fault), num_features, multilabel)
+    decode = _decoder(int(num_features), repeated_indices, multilabel, whole_file=False)
+    return _examples("lines", decode(tf.reshape(tf.convert_to_tensor(lines, tf.string), [-1])), num_features)
 
 
 def read_svmlight(
     path: tf.Tensor | str | os.PathLike, num_features: int, multilabel: bool = False, repeated_indices: str = "error"
-) -> _Examples:
-    """Reads a file into what `decode_libsvm` gives. It may be packed with gzip or, if run eagerly, bzip2 or xz."""
+) -> dict[str, Any]:
+    """Reads a file as `decode_libsvm` reads lines. It may be packed with gzip or, if run eagerly, bzip2 or xz."""
     path = tf.convert_to_tensor(path if tf.is_tensor(path) else os.fsencode(path), tf.string)
     if tf.executing_eagerly():
         contents, cause = files.read_in_process(os.fsdecode(path.numpy()))
     else:
         contents, (_, cause) = files.read_file(path)
+    decode = _decoder(int(num_features), repeated_indices, multilabel, whole_file=True)
     # Converting bare bytes copies them four times; in a list, once.
-    text = tf.convert_to_tensor([contents, cause], tf.string)
-    parts, fault = _text_decoder(DecodeOptions(int(num_features), repeated_indices), multilabel)(text)
-    return _examples(_checked(path, parts, fault), num_features, multilabel)
+    return _examples(path, decode(tf.convert_to_tensor([contents, cause], tf.string)), num_features)
 
 
-@functools.lru_cache(maxsize=32)
-def _line_decoder(options: DecodeOptions, multilabel: bool) -> Callable[[tf.Tensor], tuple[_Parts, Fault]]:
+@functools.lru_cache(maxsize=64)
+def _decoder(num_features: int, repeated_indices: str, multilabel: bool, whole_file: bool) -> Callable:
+    """A graph from lines, or from a file's contents and why it cannot be read, to what `_examples` takes."""
+    options = decoding.DecodeOptions(num_features, repeated_indices)
+
+    def numbers(rows: Rows) -> tuple[tuple, faults.Fault]:
+        return rows[:5], faults.no_fault() if multilabel else decoding.label_faults(rows)
+
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
-    def decode(lines: tf.Tensor) -> tuple[_Parts, Fault]:
-        rows, fault = decoding.decode_lines(lines, options)
-        parts, label_fault = _parts(rows, multilabel)
-        return _with_cells(parts), decoding.first_fault(fault, label_fault)
+    def decode(text: tf.Tensor) -> tuple[tuple, faults.Fault]:
+        if whole_file:
+            fault = faults.no_fault()._replace(cause=text[1])
+            parts, later_fault = decoding.decode_text(text[0], options, numbers)
+        else:
+            rows, fault = decoding.decode_lines(text, options)
+            parts, later_fault = numbers(rows)
+        indices, values, row_lengths, labels, label_counts = parts
+        cells = tf.stack([tf.cast(segments.owners(row_lengths), tf.int64), indices], axis=1)
+        y = (labels, tf.cast(label_counts, tf.int64)) if multilabel else (labels,)
+        return (cells, values, tf.size(row_lengths, tf.int64), *y), faults.first_fault(fault, later_fault)
 
     return decode
 
 
-@functools.lru_cache(maxsize=32)
-def _text_decoder(options: DecodeOptions, multilabel: bool) -> Callable[[tf.Tensor], tuple[_Parts, Fault]]:
-    @tf.function(input_signature=[tf.TensorSpec([2], tf.string)], autograph=False)
-    def decode(text: tf.Tensor) -> tuple[_Parts, Fault]:
-        contents, read_fault = tf.unstack(text)
-        parts, fault = decoding.decode_text(contents, options, lambda rows: _parts(rows, multilabel))
-        return _with_cells(parts), decoding.first_fault(decoding.no_fault()._replace(cause=read_fault), fault)
-
-    return decode
-
-
-def _parts(rows: Rows, multilabel: bool) -> tuple[_Parts, Fault]:
-    parts = rows.indices, rows.values, rows.row_lengths, rows.labels, rows.label_counts
-    return parts, decoding.no_fault() if multilabel else decoding.label_faults(rows)
-
-
-def _with_cells(parts: _Parts) -> _Parts:
-    """Puts (row, index) pairs and the number of rows in place of the indices and the rows' lengths."""
-    indices, values, row_lengths, *labels = parts
-    cells = tf.stack([tf.cast(segments.owners(row_lengths), tf.int64), indices], axis=1)
-    return cells, values, tf.size(row_lengths, tf.int64), *labels
-
-
-def _checked(path: tf.Tensor | str, parts: _Parts, fault: Fault) -> _Parts:
+def _examples(path: tf.Tensor | str, decoded: tuple[tuple, faults.Fault], num_features: int) -> dict[str, Any]:
+    parts, fault = decoded
     if not tf.executing_eagerly():
-        with tf.control_dependencies([decoding.assert_no_fault(path, fault)]):
-            return tuple(tf.identity_n(parts))
-    if fault.cause.numpy():
-        raise errors.DataError(os.fsdecode(decoding.describe_fault(path, fault).numpy()))
-    return parts
-
-
-def _examples(parts: _Parts, num_features: int, multilabel: bool) -> _Examples:
-    cells, values, row_count, labels, label_counts = parts
-    if multilabel:
-        labels = tf.RaggedTensor.from_row_lengths(labels, tf.cast(label_counts, tf.int64), validate=False)
+        with tf.control_dependencies([faults.assert_no_fault(path, fault)]):
+            parts = tuple(tf.identity_n(parts))
+    elif fault.cause.numpy():
+        raise errors.DataError(os.fsdecode(faults.describe_fault(path, fault).numpy()))
+    cells, values, row_count, *y = parts
     # Each eager op costs as much as decoding a few kilobytes.
-    shape = [row_count.numpy() if tf.executing_eagerly() else row_count, num_features + 1]
-    return {"x": tf.SparseTensor(cells, values, shape), "y": labels}
+    x = tf.SparseTensor(cells, values, [row_count.numpy() if tf.executing_eagerly() else row_count, num_features + 1])
+    return {"x": x, "y": tf.RaggedTensor.from_row_lengths(*y, validate=False) if len(y) > 1 else y[0]}

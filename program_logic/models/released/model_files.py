@@ -16,6 +16,7 @@ from program_logic.models.model import ModelSpec, Weights
 
 FORMAT_VERSION = 1
 _RECORD = "assets.extra/fedlight.json"
+_DAMAGE = ValueError, LookupError, TypeError, RuntimeError, AttributeError, OSError, message.DecodeError
 
 
 @attrs.frozen
@@ -59,7 +60,7 @@ def read_record(directory: str | os.PathLike) -> Record:
 
 
 def read_model(directory: str | os.PathLike) -> tuple[ModelSpec, Weights]:
-    """A released model's shape and weights. It loads no graph."""
+    """The shape and NumPy weights of the model in `directory`. Raises `UserError` if it is absent or damaged."""
     record = read_record(directory)
     with _reading(directory):
         reader = tf.train.load_checkpoint(os.path.join(directory, "variables", "variables"))
@@ -78,15 +79,6 @@ def load_graph(directory: str | os.PathLike) -> Any:
 def _reading(directory: str | os.PathLike) -> Iterator[None]:
     try:
         yield
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        RuntimeError,
-        AttributeError,
-        OSError,
-        tf.errors.OpError,
-        message.DecodeError,
-    ) as error:
+    except (*_DAMAGE, tf.errors.OpError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         raise errors.UserError(f"The model in {directory} is damaged or incomplete: {cause}") from error

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.data.features import derivation, entries, feature_config, fields, layout, preprocessing
-from program_logic.data.features.entries import Entries
+from program_logic.data import rows as rows_lib
+from program_logic.data import segments
+from program_logic.data.faults import Fault, fault_where, first_fault
+from program_logic.data.features import feature_config, fields, layout, preprocessing
 from program_logic.data.features.features import Features
-from program_logic.data.svmlight import decoding, grammar, tidying
-from program_logic.data.svmlight.rows import Fault, Rows, first_fault
+from program_logic.data.rows import Entries, Rows
+from program_logic.data.svmlight import decoding, grammar, parsing
 
 _INDICES, _VALUES = feature_config.INDICES_KEY, feature_config.VALUES_KEY
 
@@ -24,7 +26,7 @@ class Examples(NamedTuple):
     def value_of(self, feature: feature_config.Feature) -> tf.Tensor:
         """[rows] for a field, and [rows, indices] otherwise."""
         if feature.indices:
-            return derivation.to_dense(self.given, layout.IndexSet([feature.indices]))
+            return layout.to_dense(self.given, layout.IndexSet([feature.indices]))
         return self.values[feature.node_name]
 
 
@@ -76,7 +78,7 @@ def from_protos(features: Features, protos: tf.Tensor) -> Examples:
     lines = tf.range(1, tf.size(protos, tf.int64) + 1)
 
     (indices, lengths), (numbers, counts) = lists[_INDICES], lists[_VALUES]
-    faults = [fields.fault_where(tf.not_equal(lengths, counts), lines, f"{_INDICES} and {_VALUES} differ in length")]
+    faults = [fault_where(tf.not_equal(lengths, counts), lines, f"{_INDICES} and {_VALUES} differ in length")]
     size = tf.size(indices)
     parts = [Entries(indices, tf.pad(numbers, [[0, size]])[:size], lengths)]  # Aligned, even where that is a fault.
 
@@ -85,7 +87,7 @@ def from_protos(features: Features, protos: tf.Tensor) -> Examples:
         if not feature.indices:
             flat, counts = lists[feature.serving_name]
             flat = fields.as_utf8(flat) if feature.dtype == "string" else flat
-            values[feature.node_name], fault = fields.settle(
+            values[feature.node_name], fault = fields.apply_serving_info(
                 feature, feature.serving_name, fields.firsts(flat, counts), counts, lines
             )
             faults.append(fault)
@@ -95,7 +97,7 @@ def from_protos(features: Features, protos: tf.Tensor) -> Examples:
         parts.append(part)
         faults.append(fault)
 
-    given, fault = _tidy(entries.merge(parts), lines, first_fault(*faults), features.repeated_indices)
+    given, fault = _tidy(rows_lib.merge(parts), lines, first_fault(*faults), features.repeated_indices)
     count = tf.size(given.lengths)  # 0 after a fault.
     return Examples(given, {name: value[:count] for name, value in values.items()}, lines[:count], fault)
 
@@ -105,19 +107,16 @@ def _named_indices(
 ) -> tuple[Entries, Fault]:
     """An index or a range under its serving name: a list with no value, or one for each of its indices."""
     counts = tf.stack([lists[key][1] for key in named])
-    sizes, starts = (
-        tf.constant([[get(span)] for span in named.values()], tf.int64) for get in (len, lambda s: s.start)
-    )
-    wide_counts = tf.cast(counts, tf.int64)
-    row, key = tf.unstack(tf.where(tf.transpose((counts > 0) & tf.not_equal(wide_counts, sizes)))[:1], num=2, axis=1)
+    wrong = (counts > 0) & tf.not_equal(tf.cast(counts, tf.int64), [[len(span)] for span in named.values()])
     causes = [f"{key} must hold {len(span)} value{'s' * (len(span) > 1)}, or none" for key, span in named.items()]
-    fault = Fault(tf.reduce_sum(tf.gather(lines, row)), tf.strings.reduce_join(tf.gather(causes, key)))
+    fault = fault_where(tf.transpose(wrong), lines, causes)
 
+    starts = tf.constant([span.start for span in named.values()], tf.int64)
     lengths = tf.reshape(counts, [-1])
-    places = tf.cast(entries.spans(0, lengths), tf.int64)
-    indices = places + tf.repeat(starts[:, 0], tf.reduce_sum(counts, axis=1))
+    places = tf.cast(segments.ranges(0, lengths), tf.int64)
+    indices = places + tf.repeat(starts, tf.reduce_sum(counts, axis=1))
     numbers = tf.concat([tf.cast(lists[key][0], tf.float32) for key in named], 0)
-    return entries.interleave(Entries(indices, numbers, lengths), len(named)), fault
+    return rows_lib.interleave(Entries(indices, numbers, lengths), len(named)), fault
 
 
 def _tidy(given: Entries, lines: tf.Tensor, fault: Fault, repeated_indices: str) -> tuple[Entries, Fault]:
@@ -126,5 +125,5 @@ def _tidy(given: Entries, lines: tf.Tensor, fault: Fault, repeated_indices: str)
     numbers = tf.where(tf.math.is_nan(given.values), float("inf"), given.values)  # Text never decodes to NaN.
     no_labels = tf.zeros([0], tf.float64), tf.zeros_like(given.lengths)
     rows = Rows(given.keys, numbers, given.lengths, *no_labels, absent, absent, lines)
-    rows, fault = tidying.tidy(rows, fault, None, repeated_indices)
+    rows, fault = parsing.tidy(rows, fault, None, repeated_indices)
     return Entries(rows.indices, rows.values, rows.row_lengths), fault

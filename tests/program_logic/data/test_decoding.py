@@ -5,12 +5,14 @@ import pytest
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data import limits
+from program_logic.data import faults, limits
+from program_logic.data.faults import Fault
+from program_logic.data.rows import Rows
 from program_logic.data.svmlight import decoding
-from program_logic.data.svmlight.decoding import DecodeOptions, Fault
+from program_logic.data.svmlight.decoding import DecodeOptions
 
 
-def trace(options, each=lambda rows: (rows, decoding.no_fault())):
+def trace(options, each=lambda rows: (rows, faults.no_fault())):
     function = tf.function(lambda text: decoding.decode_text(text, options, each), autograph=False)
     graph = function.get_concrete_function(tf.TensorSpec([], tf.string))
     return lambda text: graph(tf.constant(text))
@@ -22,7 +24,7 @@ traced = functools.cache(trace)
 def decode(text, **options):
     rows, fault = traced(DecodeOptions(**options))(text)
     assert fault.cause.numpy() == b""
-    return decoding.Rows(*(part.numpy().tolist() for part in rows))
+    return Rows(*(part.numpy().tolist() for part in rows))
 
 
 def examples(text, **options):
@@ -163,7 +165,7 @@ def test_where_the_pieces_are_cut_changes_nothing(monkeypatch):
     in_pieces = trace(DecodeOptions())
     for shift in range(9):
         rows, fault = in_pieces(b" " * shift + text)
-        assert (decoding.Rows(*(part.numpy().tolist() for part in rows)), fault.cause.numpy()) == (expected, b"")
+        assert (Rows(*(part.numpy().tolist() for part in rows)), fault.cause.numpy()) == (expected, b"")
         assert int(in_pieces(b" " * shift + text + b"\r\n1 bad")[1].line) == 7
 
 
@@ -204,9 +206,9 @@ def test_the_earliest_fault_wins_and_survives_an_assertion():
     def fault(line, cause):
         return Fault(tf.constant(line, tf.int64), tf.constant(cause))
 
-    first = decoding.first_fault(decoding.no_fault(), fault(9, "late"), fault(3, "early"), fault(3, "tied"))
-    assert decoding.describe_fault("f", first).numpy() == b"f:3: early"
-    decoding.assert_no_fault("f", decoding.no_fault())
+    first = faults.first_fault(faults.no_fault(), fault(9, "late"), fault(3, "early"), fault(3, "tied"))
+    assert faults.describe_fault("f", first).numpy() == b"f:3: early"
+    faults.assert_no_fault("f", faults.no_fault())
     with pytest.raises(tf.errors.InvalidArgumentError) as raised:
-        decoding.assert_no_fault(tf.constant(["a", "b", "c"]), fault([0, 0, 5], ["", "missing", "bad"]))
+        faults.assert_no_fault(tf.constant(["a", "b", "c"]), fault([0, 0, 5], ["", "missing", "bad"]))
     assert str(errors.data_error_in(raised.value.message)) == "b: missing"

@@ -80,6 +80,7 @@ def test_a_missing_file_or_a_folder_is_a_fault(read, tmp_path):
 REFUSE_UNDER_A_CAP = """
 import resource, sys
 import tensorflow as tf
+from program_logic.data import faults
 from program_logic.data.svmlight import decoding
 from program_logic.data.svmlight import files
 
@@ -87,7 +88,7 @@ def read_both_ways(path):
     return files.read_in_process(path)[1], graph(tf.constant(path))[1].cause.numpy().decode()
 
 def decode(path):
-    each = lambda rows: (rows.values, decoding.no_fault())
+    each = lambda rows: (rows.values, faults.no_fault())
     return decoding.decode_text(graph(tf.constant(path))[0], decoding.DecodeOptions(), each)[1].cause.numpy()
 
 graph = tf.function(files.read_file, autograph=False)

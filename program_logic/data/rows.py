@@ -1,4 +1,4 @@
-"""Sparse rows as flat vectors, and the few operations that preprocessing needs on them."""
+"""Sparse rows as flat vectors, and the operations that preprocessing needs on them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +6,19 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from program_logic.data import segments
+
+
+class Rows(NamedTuple):
+    """Examples end to end, whatever the task: a row has no label, one, or many."""
+
+    indices: tf.Tensor  # int64[nnz], ascending within a row and without repeats.
+    values: tf.Tensor  # float32[nnz], finite and not 0.
+    row_lengths: tf.Tensor  # int32[rows]
+    labels: tf.Tensor  # float64[sum(label_counts)], without repeats within a row.
+    label_counts: tf.Tensor  # int32[rows]
+    qids: tf.Tensor  # string[rows], "" where absent.
+    comments: tf.Tensor  # string[rows], without the `#` and outer spaces; "" where absent.
+    lines: tf.Tensor  # int64[rows], counted from 1.
 
 
 class Entries(NamedTuple):
@@ -26,7 +39,7 @@ class Entries(NamedTuple):
         return tf.gather(totals, ends) - tf.gather(totals, ends - self.lengths)
 
     def select(self, mask: tf.Tensor) -> "Entries":
-        kept = tf.reshape(tf.where(mask), [-1])
+        kept = segments.positions(mask)
         return Entries(tf.gather(self.keys, kept), tf.gather(self.values, kept), self.count(mask))
 
 
@@ -39,34 +52,15 @@ def from_dense(matrix: tf.Tensor, keys: tf.Tensor) -> Entries:
 
 
 def merge(parts: Sequence[Entries]) -> Entries:
-    """Joins several views of the same rows, row by row, without sorting."""
+    """Joins several sets of entries of the same rows, row by row, without sorting."""
     if len(parts) == 1:
         return parts[0]
     return interleave(Entries(*(tf.concat(pieces, 0) for pieces in zip(*parts, strict=True))), len(parts))
 
 
-def interleave(stacked: Entries, views: int) -> Entries:
-    """`merge`, for views that already lie end to end: all rows of the first, then all rows of the second."""
+def interleave(stacked: Entries, parts: int) -> Entries:
+    """`merge`, for parts that already lie end to end: all rows of the first, then all rows of the second."""
     ends = tf.cumsum(stacked.lengths)
-    starts, ends = (tf.transpose(tf.reshape(edge, [views, -1])) for edge in (ends - stacked.lengths, ends))
-    order = spans(tf.reshape(starts, [-1]), tf.reshape(ends, [-1]))
+    starts, ends = (tf.transpose(tf.reshape(edge, [parts, -1])) for edge in (ends - stacked.lengths, ends))
+    order = segments.ranges(tf.reshape(starts, [-1]), tf.reshape(ends, [-1]))
     return Entries(tf.gather(stacked.keys, order), tf.gather(stacked.values, order), tf.reduce_sum(ends - starts, 1))
-
-
-def spans(starts: tf.Tensor | int, ends: tf.Tensor) -> tf.Tensor:
-    """The ranges from each start to its end, joined."""
-    return tf.raw_ops.RaggedRange(starts=starts, limits=ends, deltas=1).rt_dense_values
-
-
-def fold(indices: tf.Tensor, buckets: int) -> tf.Tensor:
-    """Hashes 64-bit indices into [0, buckets): (i + mix(i // buckets)) mod 2^64 mod buckets.
-
-    `mix` is SplitMix64's finaliser. It maps 0 to 0, so an index below `buckets` keeps its place, while indices that
-    differ only in their high bits, which a plain remainder would pile up, are spread out.
-    """
-    unsigned, size = tf.bitcast(indices, tf.uint64), tf.constant(buckets, tf.uint64)
-    mixed = unsigned // size
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        shifted = tf.bitwise.right_shift(mixed, tf.constant(shift, tf.uint64))
-        mixed = tf.bitwise.bitwise_xor(mixed, shifted) * tf.constant(factor, tf.uint64)
-    return tf.bitcast((unsigned + mixed) % size, tf.int64)

@@ -1,4 +1,4 @@
-"""Decoded rows, and faults as values, so that a graph can report a bad file and go on to the next."""
+"""Faults in data as values, so that a graph can report a bad file and go on to the next."""
 
 import functools
 from typing import NamedTuple
@@ -6,20 +6,6 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.data.svmlight import grammar
-
-
-class Rows(NamedTuple):
-    """Examples end to end, whatever the task: a row has no label, one, or many."""
-
-    indices: tf.Tensor  # int64[nnz], ascending within a row and without repeats.
-    values: tf.Tensor  # float32[nnz], finite and not 0.
-    row_lengths: tf.Tensor  # int32[rows]
-    labels: tf.Tensor  # float64[sum(label_counts)], without repeats within a row.
-    label_counts: tf.Tensor  # int32[rows]
-    qids: tf.Tensor  # string[rows], "" where absent.
-    comments: tf.Tensor  # string[rows], without the `#` and outer spaces; "" where absent.
-    lines: tf.Tensor  # int64[rows], counted from 1.
 
 
 class Fault(NamedTuple):
@@ -31,6 +17,20 @@ class Fault(NamedTuple):
 
 def no_fault() -> Fault:
     return Fault(tf.constant(0, tf.int64), tf.constant(""))
+
+
+def fault_where(bad: tf.Tensor, lines: tf.Tensor, cause: str | list[str]) -> Fault:
+    """The fault of the first element that `bad` marks, if any.
+
+    Args:
+      bad: bool[n], or bool[n, causes] if `cause` is a list.
+      lines: int64[n], the line of each element.
+      cause: What is wrong, or a cause for each column of `bad`.
+    """
+    causes = [cause] if isinstance(cause, str) else cause
+    row, column = tf.unstack(tf.where(tf.reshape(bad, [-1, len(causes)]))[:1], num=2, axis=1)
+    # Reducing one element or none gives that element, or the 0 and "" that mean no fault.
+    return Fault(tf.reduce_sum(tf.gather(lines, row)), tf.strings.reduce_join(tf.gather(causes, column)))
 
 
 def first_fault(*faults: Fault) -> Fault:
@@ -57,17 +57,3 @@ def assert_no_fault(path: tf.Tensor | str, fault: Fault) -> tf.Operation:
     message = tf.strings.join([errors.FAULT_START, first, errors.FAULT_END])
     # The bare op: `tf.debugging.Assert` wraps it in a conditional, which is slow to trace.
     return tf.raw_ops.Assert(condition=tf.logical_not(tf.reduce_any(bad)), data=[message])
-
-
-def label_faults(rows: Rows) -> Fault:
-    """The first row that does not have exactly one label."""
-    causes = [
-        "the row has no label",
-        "the row has several labels; if that is meant, use `task=multilabel`",
-        f"{grammar.LOOKS_LIKE_CSV}; if these are lists of labels, use `task=multilabel`",
-    ]
-    row = tf.where(tf.not_equal(rows.label_counts, 1))[:1]
-    several = tf.gather(rows.label_counts, row) > 1
-    kind = tf.where(several, tf.where(tf.gather(rows.row_lengths, row) > 0, 1, 2), 0)
-    # Reducing one element or none gives that element, or the 0 and "" that mean no fault.
-    return Fault(tf.reduce_sum(tf.gather(rows.lines, row)), tf.strings.reduce_join(tf.gather(causes, kind)))
