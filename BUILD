@@ -101,7 +101,10 @@ py_library(
 
 py_library(
     name = "runtimes",
-    srcs = glob(["program/runtimes/**/*.py"]),
+    srcs = glob([
+        "program/runtimes/**/*.py",
+        "program/site/**/*.py",
+    ]),
     deps = [
         ":cli",
         ":computations",
@@ -152,8 +155,8 @@ py_library(
 
 TESTS = {
     "tests/program/outputs": [":scripts"],
-    "tests/program/runtimes": [":runtimes"],
-    "tests/program/workers": [":fedlight"],
+    "tests/program/runtimes": [":fedlight"],
+    "tests/program/site": [":fedlight"],
     "tests/program_logic/computations": [
         ":recipe",
         ":runtimes",

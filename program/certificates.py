@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from program import cli, flags
-from program.runtimes import tls
+from program.runtimes.workers import tls
 from program_logic import errors
 
 _AUTHORITY_DAYS = 7300

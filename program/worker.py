@@ -20,8 +20,10 @@ from pathlib import Path
 import attrs
 
 from program import cli, flags
-from program.runtimes import addresses, allocator, server, tls
-from program.runtimes.confinement import Sandbox
+from program.runtimes.in_process import allocator
+from program.runtimes.workers import addresses, tls
+from program.site import server
+from program.site.sandbox import Sandbox
 from program_logic import errors
 
 
@@ -73,20 +75,15 @@ def _port(address: str) -> Iterator[tuple[socket.socket, str]]:
 def _unix_socket(name: str | None) -> Iterator[tuple[socket.socket, str]]:
     with contextlib.ExitStack() as stack:
         path = Path(name or stack.enter_context(tempfile.TemporaryDirectory(prefix="fedlight-")) + "/worker").absolute()
-        if _is_abandoned(path):
-            path.unlink()
+        with socket.socket(socket.AF_UNIX) as probe:
+            if path.is_socket() and probe.connect_ex(str(path)) != 0:  # Left by a worker that was killed.
+                path.unlink()
         if os.path.lexists(path):
             raise errors.UserError(f"--socket={path} is taken, by a running worker or by a file.")
         os.umask(0o177)  # Private from the moment it exists. The worker makes no other file.
         listener = stack.enter_context(socket.create_server(str(path), family=socket.AF_UNIX))  # type: ignore[arg-type]
         stack.callback(path.unlink, missing_ok=True)
         yield listener, f"{addresses.UNIX}{path}"
-
-
-def _is_abandoned(path: Path) -> bool:
-    """Whether `path` is the socket of a worker that was killed."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        return path.is_socket() and probe.connect_ex(str(path)) != 0
 
 
 async def _serve_until_stopped(

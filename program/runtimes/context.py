@@ -1,22 +1,22 @@
 """The interpreter of `tff.Computation`s that every runtime shares.
 
 Server-placed steps run in this process. TFF client `i` runs on site `i % len(sites)`, each site in its own thread.
-Client-placed values are lazy, so a site does all its work for an aggregation in one go, and hands over only the
-value that is aggregated. Values merge in the order of the clients, whichever site is done first.
+A client-placed value is a function of the client's number, and so lazy: a site does all its work for an
+aggregation in one go, and hands over only the value that is aggregated. Values merge in the order of the clients.
 """
 
 import concurrent.futures
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import attrs
 import numpy as np
 import tensorflow_federated as tff
 
-from program.runtimes import allocator, graphs, values
-from program.runtimes.values import AtClients, Value
+from program.runtimes import values
+from program.runtimes.in_process import allocator, graphs
+from program.runtimes.values import Value
 
 
 class Site(Protocol):
@@ -47,8 +47,7 @@ class LocalSite:
         return value
 
 
-@attrs.frozen
-class _Place:
+class _Place(NamedTuple):
     """Where an expression is evaluated, and how many clients the invocation has."""
 
     site: Site
@@ -59,11 +58,21 @@ _Expression = Callable[[dict[int, Value], _Place], Value]
 
 
 class SiteContext(tff.program.FederatedContext):
-    """Runs computations over `sites`. `invoke` blocks, and returns NumPy values in the result's containers."""
+    """Runs computations over sites. `invoke` blocks, and returns NumPy values in the result's containers.
 
-    def __init__(self, sites: Sequence[Site]) -> None:
+    Attributes:
+      sites: The layout for a data source: how many sites there are, or their names.
+      site_names: Those names, where each site holds its own clients. None where any site can read any client.
+      supports_xla: Whether computations that were built with `use_xla` run here.
+    """
+
+    supports_xla = False
+
+    def __init__(self, sites: Sequence[Site], site_names: tuple[str, ...] | None = None) -> None:
+        allocator.reuse_large_buffers()
+        self.sites, self.site_names = site_names or len(sites), site_names
         self._sites, self._server = sites, LocalSite()
-        self._threads = concurrent.futures.ThreadPoolExecutor(max(len(sites) - 1, 1), "site")
+        self._threads = concurrent.futures.ThreadPoolExecutor(len(sites), "site")
         self._programs: dict[int, tuple[object, Callable[[Any], Any]]] = {}
         self._compiled: dict[bytes, tff.framework.CompiledComputation] = {}
         self._slots = itertools.count()
@@ -151,13 +160,13 @@ class SiteContext(tff.program.FederatedContext):
             case "eval_at_server":
                 return lambda function, place: function(None, place)
             case "broadcast" | "value_at_clients":
-                return lambda value, _: AtClients(lambda _: value)
+                return lambda value, _: lambda _: value
             case "zip_at_clients":
-                return lambda parts, _: AtClients(functools.partial(_pick, parts))
+                return lambda parts, _: functools.partial(_pick, parts)
             case "map" | "map_all_equal":
-                return lambda pair, place: AtClients(lambda i: pair[0](pair[1](i), at(i, place)))
+                return lambda pair, place: functools.cache(lambda i: pair[0](pair[1](i), at(i, place)))
             case "eval_at_clients":
-                return lambda function, place: AtClients(lambda i: function(None, at(i, place)))
+                return lambda function, place: functools.cache(lambda i: function(None, at(i, place)))
             case "sum":
                 return lambda value, place: _sum(self._gather(value, place), parameter.member)
             case "mean":

@@ -5,10 +5,12 @@ import functools
 import os
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 import tensorflow_federated as tff
 
-from program.runtimes import allocator, client_cache, context, graphs
+from program.runtimes import context
+from program.runtimes.in_process import allocator, client_cache, graphs
 from program.runtimes.values import Value
 from program_logic.computations import clients
 from program_logic.data import packing
@@ -19,25 +21,26 @@ _LARGE_FILE_BYTES = 2**23
 
 
 class EmbeddedContext(context.SiteContext):
-    """Runs computations in this process, with parsed clients cached within `cache_bytes`.
+    """Runs computations in this process.
 
-    Attributes:
-        sites: how many threads run clients, by default one for each core. Give the data source the same number.
+    Args:
+      sites: How many threads run clients, by default one for each core.
+      cache_bytes: The memory for parsed clients. Those that do not fit are parsed each time.
     """
 
+    supports_xla = True
+
     def __init__(self, sites: int | None = None, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
-        self.sites = sites or len(os.sched_getaffinity(0))
-        self.cache = client_cache.ClientCache(cache_bytes)
-        allocator.reuse_large_buffers()
-        shared = context.LocalSite()
-        super().__init__([_EmbeddedSite(shared, self.cache) for _ in range(self.sites)])
+        self.cache, shared = client_cache.ClientCache(cache_bytes), context.LocalSite()
+        super().__init__([_EmbeddedSite(shared, self.cache) for _ in range(sites or len(os.sched_getaffinity(0)))])
 
 
+@attrs.frozen(eq=False)
 class _Later:
     """One field of the result of reading, or of reading and packing, files that have not been opened yet."""
 
-    def __init__(self, job: "_Job", field: int) -> None:
-        self.job, self.field = job, field
+    job: "_Job"
+    field: int
 
 
 class _Job(NamedTuple):
@@ -50,7 +53,7 @@ class _EmbeddedSite:
     """Puts off reading and packing until their result is used, and then takes what it can from the cache."""
 
     def __init__(self, local: context.LocalSite, cache: client_cache.ClientCache) -> None:
-        self._local, self._cache, self._spare = local, cache, client_cache.Shelf()
+        self._local, self._cache, self._spare = local, cache, client_cache.ClientBuffer()
 
     def call(self, computation: tff.framework.CompiledComputation, argument: Value | None) -> Value:
         graph = self._local.graph(computation)
@@ -65,7 +68,7 @@ class _EmbeddedSite:
     def fetch(self, value: Value) -> Value:
         return self._resolve(value, {}, None)
 
-    def _resolve(self, value: Value, done: dict[int, Value], spare: client_cache.Shelf | None) -> Value:
+    def _resolve(self, value: Value, done: dict[int, Value], spare: client_cache.ClientBuffer | None) -> Value:
         """`value` with its jobs done. The first may use `spare`, which lasts until the site's next call."""
         if isinstance(value, tuple):
             return tuple([self._resolve(part, done, spare) for part in value])
@@ -73,10 +76,10 @@ class _EmbeddedSite:
             return value
         job = value.job
         if id(job) not in done:
-            done[id(job)] = self._do(job, spare if spare and not done else client_cache.Shelf())
+            done[id(job)] = self._do(job, spare if spare and not done else client_cache.ClientBuffer())
         return done[id(job)][value.field]
 
-    def _do(self, job: _Job, spare: client_cache.Shelf) -> Value:
+    def _do(self, job: _Job, spare: client_cache.ClientBuffer) -> Value:
         if job.pack is None:
             return job.read(job.paths)
         if not len(job.paths):
@@ -84,7 +87,7 @@ class _EmbeddedSite:
         return self._cache.cohort(job.pack, job.paths.tolist(), functools.partial(_parse, job.pack), spare)
 
     def _detach(self, value: Value) -> Value:
-        """Copies whatever is a view of the spare shelf."""
+        """Copies whatever is a view of the spare buffer."""
         if isinstance(value, tuple):
             return tuple([self._detach(part) for part in value])
         return value.copy() if isinstance(value, np.ndarray) and self._spare.holds(value) else value

@@ -1,31 +1,27 @@
 """The runtimes on TFF's own workers: one started here (`--runtime=tff`), or running ones (`--runtime=remote`).
 
-with remote_workers({"north": "north.example.org:7443"}, "certificates/coordinator") as runtime:
-    source = SvmlightDataSource(runtime.list_clients("train"), sites=runtime.sites)
-    with tff.framework.get_context_stack().install(runtime.context):
-        ...  # Build computations without XLA, and run them.
+Each gives a `WorkerContext`, to install as TFF's current context.
 """
 
-import concurrent.futures
 import contextlib
-import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import sleep
 from typing import Any, TypeVar
 
-import attrs
 import grpc
 import tensorflow_federated as tff
 
-from program.runtimes import addresses as addresses_lib
-from program.runtimes import allocator, context, server, site_listing, tls
-from program.runtimes.caching_site import CachingSite
-from program.runtimes.confinement import Sandbox
-from program.runtimes.connection import Endpoint, SiteDown, SiteError
+from program.runtimes import context
 from program.runtimes.embedded import DEFAULT_CACHE_BYTES
-from program.runtimes.remote_site import RemoteSite, Traffic
+from program.runtimes.workers import addresses as addresses_lib
+from program.runtimes.workers import site_listing, tls
+from program.runtimes.workers.caching_site import CachingSite
+from program.runtimes.workers.connection import Endpoint, SiteDown, SiteError
+from program.runtimes.workers.remote_site import RemoteSite, Traffic
+from program.site import server
+from program.site.sandbox import Sandbox
 from program_logic import errors
 from program_logic.data.population import listing
 
@@ -44,12 +40,21 @@ class WorkerContext(context.SiteContext):
     A computation is a pure function of its arguments, so the repeat has the same cohort and gives the same result.
     """
 
-    def __init__(self, sites: Sequence[RemoteSite], max_retries: int):
-        """A worker that stands in `sites` several times runs that many sites at once."""
-        super().__init__(sites)
-        allocator.reuse_large_buffers()
-        self.workers, self._max_retries = list(dict.fromkeys(sites)), max_retries
+    def __init__(self, workers: Sequence[RemoteSite], max_retries: int, site_names: tuple[str, ...] | None = None):
+        """A worker that stands in `workers` several times runs that many sites at once."""
+        super().__init__(workers, site_names)
+        self.workers, self._max_retries = list(dict.fromkeys(workers)), max_retries
         self._traffic: dict[int, Traffic] = {}
+
+    @property
+    def context(self) -> "WorkerContext":
+        return self
+
+    def list_clients(self, data: str) -> tuple[listing.Client, ...]:
+        """The clients that `data` names: for running workers, a folder at each site or a manifest here."""
+        if not self.site_names:
+            return listing.list_clients(data)
+        return self.with_retries(lambda: site_listing.list_clients(data, {w.endpoint.site: w for w in self.workers}))
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
         def attempt() -> Any:
@@ -67,9 +72,10 @@ class WorkerContext(context.SiteContext):
 
     def with_retries(self, action: Callable[[], T]) -> T:
         """`action()`, with every worker connected."""
-        for retries in itertools.count():
+        retries = 0
+        while True:
             try:
-                self._connect()
+                list(self._threads.map(RemoteSite.connect, [each for each in self.workers if not each.connected]))
                 return action()
             except SiteDown as error:
                 if retries == self._max_retries:
@@ -83,31 +89,11 @@ class WorkerContext(context.SiteContext):
                 for worker in self.workers:
                     worker.end_invocation()
             sleep(pause)
-        raise AssertionError("unreachable")
+            retries += 1
 
     def close(self) -> None:
         for worker in self.workers:
             worker.close()
-
-    def _connect(self) -> None:
-        if absent := [worker for worker in self.workers if not worker.connected]:
-            with concurrent.futures.ThreadPoolExecutor(len(absent)) as threads:
-                list(threads.map(lambda worker: worker.connect(), absent))
-
-
-@attrs.frozen
-class Runtime:
-    """What a program needs of a runtime.
-
-    Attributes:
-      context: Runs computations. They must be built without XLA.
-      sites: The layout to give a data source: how many sites there are, or their names.
-      list_clients: The clients that a `--train_data` or `--test_data` names.
-    """
-
-    context: WorkerContext
-    sites: int | tuple[str, ...]
-    list_clients: Callable[[str], tuple[listing.Client, ...]]
 
 
 @contextlib.contextmanager
@@ -117,7 +103,7 @@ def local_worker(
     max_retries: int = DEFAULT_MAX_RETRIES,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
     sites: int | None = None,
-) -> Iterator[Runtime]:
+) -> Iterator[WorkerContext]:
     """One confined worker on this host. It ends with the block or with this process, however that ends.
 
     Args:
@@ -134,7 +120,7 @@ def local_worker(
         endpoint = Endpoint("local", address, deadline_seconds, advice="`runtime=embedded` may show the cause")
         worker = CachingSite(endpoint, cache_bytes, {path: real for path, real in real_paths.items() if path != real})
         with contextlib.closing(WorkerContext([worker] * count, max_retries)) as worker_context:
-            yield Runtime(worker_context, count, listing.list_clients)
+            yield worker_context
 
 
 @contextlib.contextmanager
@@ -144,7 +130,7 @@ def remote_workers(
     deadline_seconds: float = DEFAULT_DEADLINE_SECONDS,
     max_retries: int = DEFAULT_MAX_RETRIES,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
-) -> Iterator[Runtime]:
+) -> Iterator[WorkerContext]:
     """Running workers, one for each site. Nothing is sent until the first use.
 
     Args:
@@ -157,16 +143,10 @@ def remote_workers(
     if not addresses:
         raise errors.UserError("`runtime=remote` needs `workers=SITE=HOST:PORT,...`")
     # Sums merge in this order, so it must not depend on how the flag was written.
-    workers = {
-        site: CachingSite(_endpoint(site, addresses[site], tls_dir, deadline_seconds), cache_bytes)
-        for site in sorted(addresses)
-    }
-    with contextlib.closing(WorkerContext(list(workers.values()), max_retries)) as worker_context:
-        yield Runtime(
-            worker_context,
-            tuple(workers),
-            lambda data: worker_context.with_retries(lambda: site_listing.list_clients(data, workers)),
-        )
+    names = tuple(sorted(addresses))
+    workers = [CachingSite(_endpoint(site, addresses[site], tls_dir, deadline_seconds), cache_bytes) for site in names]
+    with contextlib.closing(WorkerContext(workers, max_retries, names)) as worker_context:
+        yield worker_context
 
 
 def _endpoint(site: str, address: str, tls_dir: str | None, deadline_seconds: float) -> Endpoint:

@@ -9,23 +9,10 @@ import attrs
 import numpy as np
 import tensorflow_federated as tff
 
-from program.runtimes import graphs
+from program.runtimes.in_process import graphs
 
 Value = Any
 _ALIGNMENT = 64  # TensorFlow takes an array without copying it only if it starts at a multiple of this.
-
-
-class AtClients:
-    """A client-placed value. Each client's is computed when first asked for, in the thread of that client's site."""
-
-    def __init__(self, compute: Callable[[int], Value]) -> None:
-        self._compute = compute
-        self._known: dict[int, Value] = {}
-
-    def __call__(self, client: int) -> Value:
-        if client not in self._known:
-            self._known[client] = self._compute(client)
-        return self._known[client]
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -48,11 +35,11 @@ def importer(type_spec: tff.Type) -> Callable[[Any, set[int]], Value]:
         if type_spec.placement is tff.SERVER:
             return member
 
-        def at_clients(values: Any, counts: set[int]) -> AtClients:
+        def at_clients(values: Any, counts: set[int]) -> Callable[[int], Value]:
             if type_spec.all_equal:
-                return AtClients(lambda _: member(values, counts))
+                return lambda _: member(values, counts)
             counts.add(len(values))
-            return AtClients([member(value, counts) for value in values].__getitem__)
+            return [member(value, counts) for value in values].__getitem__
 
         return at_clients
     if isinstance(type_spec, tff.SequenceType):

@@ -1,10 +1,8 @@
 import asyncio
 import bz2
-import collections
 import os
 
 import numpy as np
-import pytest
 import tensorflow_federated as tff
 
 import program_logic as fl
@@ -65,23 +63,3 @@ def test_a_client_of_many_pieces_and_blocks_is_whole(in_process, plain_loader, p
     found = asyncio.run(fl.collect_statistics(source, plain_loader))
     np.testing.assert_array_equal(found.columns.keys, np.arange(rows + 3))
     np.testing.assert_array_equal(found.columns.squares, [4] * rows + [rows / 3] * 3)
-
-
-def test_runs_other_federated_computations(in_process):
-    floats = tff.FederatedType(np.float32, tff.CLIENTS)
-
-    @tff.federated_computation(tff.FederatedType(np.float32, tff.SERVER), floats, floats)
-    def summarise(offset, values, weights):
-        shifted = tff.federated_map(
-            tff.tensorflow.computation(lambda a, b: a + b), (values, tff.federated_broadcast(offset))
-        )
-        return collections.OrderedDict(
-            sum=tff.federated_sum(shifted),
-            mean=tff.federated_mean(values),
-            weighted=tff.federated_mean(values, weights),
-            count=tff.federated_sum(tff.federated_value(1, tff.CLIENTS)),
-        )
-
-    assert summarise(10, [1, 2, 6], [1, 0, 3]) == {"sum": 39, "mean": 3, "weighted": 4.75, "count": 3}
-    with pytest.raises(ValueError, match="number of clients"):
-        summarise(0, [1, 2], [1])

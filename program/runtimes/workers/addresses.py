@@ -22,9 +22,9 @@ def parse_workers(entries: Iterable[str]) -> dict[str, str]:
     for entry in entries:
         site, _, address = (part.strip() for part in entry.partition("="))
         if not site or not address:
-            raise errors.UserError(f"--workers takes SITE=HOST:PORT or SITE=unix:PATH, not {entry!r}.")
+            raise errors.UserError(f"`workers` takes SITE=HOST:PORT or SITE=unix:PATH, not {entry!r}.")
         if site in workers:
-            raise errors.UserError(f"--workers names the site {site!r} twice.")
+            raise errors.UserError(f"`workers` names the site {site!r} twice.")
         if not address.startswith(UNIX):
             host_and_port(address)
         workers[site] = address

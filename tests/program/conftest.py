@@ -1,4 +1,4 @@
-"""Real workers, in their own processes."""
+"""Real workers in their own processes, and a small job to run on them."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from program.certificates import make_certificates
 from program_logic.computations import client_update, clients, fed_avg, server_update
 from program_logic.models.model import Model, ModelSpec
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="session")
@@ -81,6 +81,22 @@ def start_worker(bubblewrap, tmp_path_factory, monkeypatch):
     yield start
     for worker in workers:
         worker.kill()
+
+
+@pytest.fixture(scope="session")
+def running_sites(request, tmp_path_factory):
+    """A block within which a worker serves each site's folder. It gives their addresses."""
+
+    @contextlib.contextmanager
+    def run(folders):
+        request.getfixturevalue("bubblewrap")
+        with contextlib.ExitStack() as stack:
+            workers = {s: Worker(folders[s], f"--socket={tmp_path_factory.mktemp('s')}/socket") for s in folders}
+            for worker in workers.values():
+                stack.callback(worker.kill)
+            yield {site: worker.address for site, worker in workers.items()}
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ _ENTRY_OVERHEAD = 512  # What a client's key and version take, which counts for 
 _MOST_BYTES = 2**33  # Positions are int32, and the shortest item takes 4 bytes.
 
 
-class Shelf:
+class ClientBuffer:
     """Packed clients, numbered as they are added. What was handed out stays as it is until `clear`."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Shelf:
         return used.headers
 
     def take(self, numbers: Sequence[int]) -> packing.Clients:
-        """These clients. The long arrays are the shelf's own."""
+        """These clients. The long arrays are the buffer's own."""
         chosen, first = np.array(numbers, np.intp), packing.FIRST_LONG_FIELD
         cohort = packing.Clients(*[array.take(chosen, axis=0) for array in self._arrays[:first]], *self._arrays[first:])
         sizes = cohort.headers[:, : packing.DIGEST]
@@ -93,45 +93,47 @@ class ClientCache:
         self._forget_all()
 
     def _forget_all(self) -> None:
-        self._shelf = Shelf()
+        self._buffer = ClientBuffer()
         self._entries: dict[tuple[Hashable, bytes], tuple[object, int, int]] = {}  # Version, number and bytes.
         self.bytes = self._stale_bytes = 0
 
     def cohort(
-        self, parser: Hashable, paths: list[bytes], parse: Callable[[bytes], packing.Clients], spare: Shelf
+        self, parser: Hashable, paths: list[bytes], parse: Callable[[bytes], packing.Clients], spare: ClientBuffer
     ) -> packing.Clients:
-        """The clients at `paths`, on the `spare` shelf if some do not fit in here. `parser` identifies `parse`."""
+        """The clients at `paths`, on the `spare` buffer if some do not fit in here. `parser` identifies `parse`."""
         with self._lock:
             if self._stale_bytes > self._budget // 4:
                 self._forget_all()
-            shelf, entries = self._shelf, self._entries
+            buffer, entries = self._buffer, self._entries
             # Versions are taken first: if a file changes while it is read, the next call reads it again.
             versions = list(map(_version, paths))
             found = [entries.get((parser, path)) for path in paths]
             numbers = [e[1] if e and e[0] == version else None for e, version in zip(found, versions, strict=True)]
             if None not in numbers:
-                return shelf.take(numbers)  # type: ignore[arg-type]
+                return buffer.take(numbers)  # type: ignore[arg-type]
         spare.clear()
         places = []
         for path, version, number in zip(paths, versions, numbers, strict=True):
             if number is None:
                 client = parse(path)
-                number = self._keep(shelf, (parser, path), version, client)
-            places.append((spare, spare.add(client)) if number is None else (shelf, number))
+                number = self._keep(buffer, (parser, path), version, client)
+            places.append((spare, spare.add(client)) if number is None else (buffer, number))
         with self._lock:
-            if all(place is shelf for place, _ in places):
-                return shelf.take([number for _, number in places])
-            return spare.take([n if place is spare else spare.add(shelf.client(n)) for place, n in places])
+            if all(place is buffer for place, _ in places):
+                return buffer.take([number for _, number in places])
+            return spare.take([n if place is spare else spare.add(buffer.client(n)) for place, n in places])
 
-    def _keep(self, shelf: Shelf, key: tuple[Hashable, bytes], version: object, client: packing.Clients) -> int | None:
+    def _keep(
+        self, buffer: ClientBuffer, key: tuple[Hashable, bytes], version: object, client: packing.Clients
+    ) -> int | None:
         size = sum(part.nbytes for part in client) + _ENTRY_OVERHEAD
         with self._lock:
             if key in self._entries:
                 self._stale_bytes += self._entries.pop(key)[2]
-            if shelf is not self._shelf or version is None or self.bytes + size > self._budget:
+            if buffer is not self._buffer or version is None or self.bytes + size > self._budget:
                 return None
             self.bytes += size
-            self._entries[key] = version, shelf.add(client), size
+            self._entries[key] = version, buffer.add(client), size
             return self._entries[key][1]
 
 

@@ -13,10 +13,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program.runtimes import graphs
-from program.runtimes.connection import Endpoint, RemoteValue
-from program.runtimes.remote_site import Handle, RemoteSite, handles
+from program.runtimes.context import LocalSite
 from program.runtimes.values import Value
+from program.runtimes.workers.connection import Endpoint, RemoteValue
+from program.runtimes.workers.remote_site import Handle, RemoteSite, handles
+from program_logic import errors
 from program_logic.computations import clients
 from program_logic.data import packing
 
@@ -41,19 +42,21 @@ class CachingSite(RemoteSite):
     def __init__(self, endpoint: Endpoint, budget: int, real_paths: Mapping[str, str] | None = None):
         """`real_paths` says where the worker finds a client, if not at its path."""
         super().__init__(endpoint)
-        self._budget, self.cached_bytes = budget, 0
+        self._budget, self.cached_bytes, self._local = budget, 0, LocalSite()
         self._real_paths = {os.fsencode(path): os.fsencode(real) for path, real in (real_paths or {}).items()}
         self._entries: dict[tuple[int, bytes], _Entry] = {}
         self._reads: dict[RemoteValue, list[bytes]] = {}
-        self._node_names: dict[int, tuple[object, set[str]]] = {}
 
     def call(self, computation: _Compiled, argument: Value | None) -> Value:
-        if self._has_node(computation, clients.READ_NODE) and isinstance(argument, np.ndarray) and argument.size:
+        if (graph := self._local.graph(computation)).needs_xla:
+            raise errors.UserError("TFF's worker has no XLA. Build the process without `use_xla`.")
+        names = graph.node_names
+        if clients.READ_NODE in names and isinstance(argument, np.ndarray) and argument.size:
             paths = [self._real_paths.get(path, path) for path in map(os.fsencode, argument)]
             texts = super().call(computation, np.array(paths, object))
             self._reads[texts[0].root] = paths
             return texts
-        first = argument[0] if self._has_node(computation, clients.PACK_NODE) and argument else None
+        first = argument[0] if clients.PACK_NODE in names and argument else None
         if isinstance(first, Handle) and first.root in self._reads:
             return handles(self._parse(computation, first.root, self._reads.pop(first.root)))[0]
         return super().call(computation, argument)
@@ -65,12 +68,6 @@ class CachingSite(RemoteSite):
     def close(self) -> None:
         super().close()
         self._entries, self.cached_bytes = {}, 0
-
-    def _has_node(self, computation: _Compiled, name: str) -> bool:
-        if id(computation) not in self._node_names:
-            names = {node.name for node in graphs.graph_def_of(computation).node}
-            self._node_names[id(computation)] = computation, names
-        return name in self._node_names[id(computation)][1]
 
     def _parse(self, pack: _Compiled, texts: RemoteValue, paths: list[bytes]) -> RemoteValue:
         """What `pack(texts)` gives, with the texts' fingerprints."""

@@ -14,7 +14,7 @@ from program.runtimes.embedded import EmbeddedContext
 from program_logic.data.source import SvmlightDataSource
 from program_logic.errors import UserError
 
-LOADER = re.search(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/plan.md").read_text(), re.DOTALL)[1]
+LOADER = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/plan.md").read_text(), re.DOTALL)[1]
 RUNNER = """
 import functools, json, sys
 import numpy as np

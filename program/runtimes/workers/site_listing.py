@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program.runtimes.connection import ComputationFailed
-from program.runtimes.remote_site import RemoteSite
+from program.runtimes.workers.connection import ComputationFailed
+from program.runtimes.workers.remote_site import RemoteSite
 from program_logic import errors
 from program_logic.data.population import listing
 

@@ -6,7 +6,7 @@ with nothing but its own loopback, no right to write, and sight of the data fold
 
 import asyncio
 import contextlib
-import importlib.util
+import importlib.metadata
 import os
 import shutil
 import socket
@@ -20,12 +20,22 @@ from pathlib import Path
 import attrs
 import psutil
 
-from program.runtimes import allocator
+from program.runtimes.in_process import allocator
 from program_logic import errors
 
 _PORT = 10000  # Inside the sandbox's own network, so always free.
 _START_SECONDS = 60
 _SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
+_TFF = importlib.metadata.distribution("tensorflow-federated")  # Found without the seconds that an import takes.
+_ENGINE = str(_TFF.locate_file("tensorflow_federated/data/worker_binary"))
+_PYTHON_LIBRARIES = Path(sysconfig.get_path("stdlib")).parent
+_ENVIRONMENT = {
+    **allocator.ENVIRONMENT,
+    "LD_LIBRARY_PATH": str(_PYTHON_LIBRARIES),
+    "PYTHONHOME": sys.base_prefix,
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "TF_ENABLE_ONEDNN_OPTS": "0",
+}
 
 # A socket belongs for good to the network in which it was made. The sandbox makes one, hands it out over its
 # standard input and becomes the engine: that socket is then the only way in.
@@ -75,7 +85,7 @@ class Sandbox:
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=log or (None if self.keep_log else subprocess.DEVNULL),
-                    env=_environment(),
+                    env=_ENVIRONMENT,
                     start_new_session=True,  # Ctrl-C must let the round finish, and the terminal is not the engine's.
                 )
             try:
@@ -89,8 +99,8 @@ class Sandbox:
             raise errors.UserError(
                 "cannot confine the worker: bwrap is not on PATH. Install bubblewrap (apt install bubblewrap)."
             )
-        python, engine = os.path.realpath(sys.executable), _engine_path()
-        programs = [python, engine, os.path.dirname(os.__file__), *map(str, _python_libraries().glob("libpython3*"))]
+        python, engine = os.path.realpath(sys.executable), os.path.realpath(_ENGINE)
+        programs = [python, engine, os.path.dirname(os.__file__), *map(str, _PYTHON_LIBRARIES.glob("libpython3*"))]
         command = [bubblewrap, "--unshare-all", "--cap-drop", "ALL", "--as-pid-1", "--die-with-parent"]
         for path in (*_SYSTEM_LIBRARIES, *programs):
             command += ["--ro-bind-try", path, path]
@@ -130,24 +140,3 @@ def _end(bubblewrap: subprocess.Popen) -> None:
             bubblewrap.wait(timeout=2)
     bubblewrap.kill()
     bubblewrap.wait()
-
-
-def _engine_path() -> str:
-    package = importlib.util.find_spec("tensorflow_federated")  # Finds it without the seconds that an import takes.
-    if package is None or package.origin is None:
-        raise errors.UserError("tensorflow-federated is not installed, and the worker's engine is part of it.")
-    return os.path.realpath(Path(package.origin).parent / "data" / "worker_binary")
-
-
-def _python_libraries() -> Path:
-    return Path(sysconfig.get_path("stdlib")).parent
-
-
-def _environment() -> dict[str, str]:
-    return {
-        **allocator.ENVIRONMENT,
-        "LD_LIBRARY_PATH": str(_python_libraries()),
-        "PYTHONHOME": sys.base_prefix,
-        "TF_CPP_MIN_LOG_LEVEL": "2",
-        "TF_ENABLE_ONEDNN_OPTS": "0",
-    }

@@ -1,16 +1,16 @@
 """A `Site` on a TFF worker. What it computes stays there, as handles, until it is fetched."""
 
+import dataclasses
 import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 import tensorflow_federated as tff
+import tree
 
-from program.runtimes.connection import Connection, Endpoint, RemoteValue
-from program.runtimes.graphs import flatten
+from program.runtimes.in_process.graphs import flatten
 from program.runtimes.values import Value
+from program.runtimes.workers.connection import Connection, Endpoint, RemoteValue
 
 _LARGE_BYTES = 1 << 16
 
@@ -25,7 +25,7 @@ class Traffic(NamedTuple):
         return f"{self.sent:,} bytes to the workers and {self.received:,} from them"
 
 
-@attrs.frozen(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Handle:
     """The tensor at `path` in a value that is on the worker."""
 
@@ -81,7 +81,8 @@ class RemoteSite:
             return _plain(self.connection.compute(self._select(*whole)))
         remote = [leaf for leaf in flatten(value) if isinstance(leaf, Handle)]
         selected = self.connection.struct([self._select(leaf.root, leaf.path) for leaf in remote])
-        return _fill(value, iter(self.connection.compute(selected)))
+        fetched = iter(self.connection.compute(selected))
+        return tree.map_structure(lambda leaf: next(fetched) if isinstance(leaf, Handle) else leaf, value)
 
     def end_invocation(self) -> None:
         """Lets go of the invocation's arrays."""
@@ -136,12 +137,6 @@ def _is_local(value: Value) -> bool:
 
 def _is_large(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.nbytes >= _LARGE_BYTES
-
-
-def _fill(value: Value, fetched: Iterator[Value]) -> Value:
-    if isinstance(value, tuple):
-        return tuple(_fill(part, fetched) for part in value)
-    return next(fetched) if isinstance(value, Handle) else value
 
 
 def _plain(value: Any) -> Value:

@@ -23,7 +23,7 @@ def files_in(tls_dir: str) -> tuple[Path, Path, Path]:
     for path in (authority, certificate, key):
         if not path.is_file():
             raise errors.UserError(
-                f"--tls_dir={tls_dir} has no {path.name}. Give one of the folders that `python -m program.certificates`"
+                f"`tls_dir={tls_dir}` has no {path.name}. Give one of the folders that `python -m program.certificates`"
                 " wrote: coordinator/ to the coordinator, sites/NAME/ to a worker."
             )
     return authority, certificate, key
@@ -53,5 +53,5 @@ def _load(protocol: int, tls_dir: str) -> ssl.SSLContext:
         context.load_verify_locations(authority)
         context.load_cert_chain(certificate, key)
     except ssl.SSLError:
-        raise errors.UserError(f"the files in --tls_dir={tls_dir} are damaged, or do not belong together.") from None
+        raise errors.UserError(f"the files in `tls_dir={tls_dir}` are damaged, or do not belong together.") from None
     return context

@@ -12,9 +12,10 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program.runtimes import addresses, remote
-from program.runtimes.connection import ComputationFailed, SiteError
+from program.runtimes import remote
 from program.runtimes.embedded import EmbeddedContext
+from program.runtimes.workers import addresses
+from program.runtimes.workers.connection import ComputationFailed, SiteError
 from program_logic.computations import clients
 from program_logic.data.population.listing import list_clients
 from program_logic.data.source import SvmlightDataSource
@@ -131,7 +132,7 @@ def test_a_frozen_site_is_named_at_the_deadline(workers, runtime_on):
         runtime_on(deadline_seconds=0.5, max_retries=0).list_clients(FOLDER)
 
 
-def test_the_local_worker_gives_the_same_model_and_leaves_nothing(root, bubblewrap, build_process, train, expected):
+def test_the_local_worker_follows_links_and_leaves_nothing(root, bubblewrap, build_process, train, expected):
     (root / "links").mkdir()
     for path in (root / "all").iterdir():
         (root / "links" / path.name).symlink_to(path)
@@ -227,5 +228,5 @@ def test_addresses():
     for entries in (["host:1"], ["a=host"], ["a=host:65536"], ["a=dns:///host:1"], ["a=h:1", "a=h:2"]):
         with pytest.raises(UserError):
             addresses.parse_workers(entries)
-    with pytest.raises(UserError, match="only with --tls_dir"), remote.remote_workers({"a": "127.0.0.1:1"}):
+    with pytest.raises(UserError, match="only with `tls_dir`"), remote.remote_workers({"a": "127.0.0.1:1"}):
         pass

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from program.certificates import make_certificates
-from program.runtimes import tls
+from program.runtimes.workers import tls
 from program_logic.errors import UserError
 
 

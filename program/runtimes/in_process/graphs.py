@@ -17,12 +17,6 @@ _CONFIG.graph_options.rewrite_options.disable_meta_optimizer = True
 _CONFIG.graph_options.optimizer_options.opt_level = config_pb2.OptimizerOptions.L0
 
 
-def graph_def_of(computation: tff.framework.CompiledComputation) -> tf.compat.v1.GraphDef:
-    graph_def = tf.compat.v1.GraphDef()
-    computation.proto.tensorflow.graph_def.Unpack(graph_def)
-    return graph_def
-
-
 def serialise_dataset(dataset: tf.data.Dataset) -> bytes:
     """A sequence as a value: its graph, as on TFF's worker."""
     return tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset)).numpy()
@@ -40,8 +34,11 @@ class Graph:
 
     def __init__(self, computation: tff.framework.CompiledComputation) -> None:
         self._proto = computation.proto.tensorflow
-        self._graph_def = graph_def_of(computation)
+        self._graph_def = tf.compat.v1.GraphDef()
+        self._proto.graph_def.Unpack(self._graph_def)
         self.node_names = frozenset(node.name for node in self._graph_def.node)
+        functions = self._graph_def.library.function
+        self.needs_xla = any(node.op.startswith("Xla") for function in functions for node in function.node_def)
         self._lock = threading.Lock()
 
     def __call__(self, argument: Any) -> Any:

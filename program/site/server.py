@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator
 from typing import NoReturn
 
-from program.runtimes.confinement import Sandbox
+from program.site.sandbox import Sandbox
 from program_logic import errors
 
 log = logging.getLogger("fedlight")

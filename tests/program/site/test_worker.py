@@ -16,8 +16,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program.certificates import make_certificates
-from program.runtimes import addresses, tls
-from program.runtimes.connection import ComputationFailed, Connection, Endpoint, SiteDown, SiteError
+from program.runtimes.workers import addresses, tls
+from program.runtimes.workers.connection import ComputationFailed, Connection, Endpoint, SiteDown, SiteError
 
 ROOT = Path(__file__).parents[3]
 
@@ -147,8 +147,9 @@ def test_a_killed_worker_leaves_no_process_or_port(north, certificates, all_end)
 def test_a_killed_program_leaves_nothing_of_its_local_worker(bubblewrap, all_end, eventually):
     script = """if True:
         import socket, sys
-        from program.runtimes import confinement, server
-        with server.serving_in_background(confinement.Sandbox({})) as address:
+        from program.site import sandbox
+        from program.site import server
+        with server.serving_in_background(sandbox.Sandbox({})) as address:
             caller = socket.socket(socket.AF_UNIX)
             caller.connect(address.replace("unix-abstract:", "\\0"))
             caller.recv(1)  # The engine's greeting.

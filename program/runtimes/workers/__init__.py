@@ -1,0 +1,1 @@
+"""The parts of the runtimes on workers: addresses, certificates and connections."""
