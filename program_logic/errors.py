@@ -20,6 +20,10 @@ class DataError(UserError):
     """A fault in a data file, as `PATH:LINE: cause`. It quotes none of the file."""
 
 
+class SiteError(UserError):
+    """A site could not do its part, or would not. The message names it."""
+
+
 def data_error_in(message: str) -> DataError | None:
     """The fault that an in-graph assertion put between the marks, if `message` holds one."""
     found = re.search(f"{FAULT_START}(.*?){FAULT_END}", message, re.DOTALL)

@@ -4,7 +4,9 @@ import collections
 import dataclasses
 import functools
 import heapq
+import itertools
 import json
+import math
 import os
 import struct
 import zlib
@@ -63,7 +65,14 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
         return SvmlightIterator(self)
 
     def arrange(self, positions: Sequence[int] | np.ndarray) -> list[np.ndarray]:
-        """The paths of `clients[positions]`, a vector of bytes for each site."""
+        """The paths of `clients[positions]`, a vector of bytes for each site.
+
+        Raises:
+          UserError: If the current context's sites each hold their own clients, and this source has another layout.
+        """
+        names = getattr(tff.framework.get_context_stack().current, "site_names", None)
+        if names and self.sites != names:
+            raise errors.UserError(f"The context's sites are {names}, so the data source needs `sites` to be that too.")
         chosen = np.asarray(positions, np.int64)
         if self.sites is None:
             return list(self._paths[chosen, np.newaxis])
@@ -75,16 +84,27 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
 
     def everyone(self) -> Iterator[list[np.ndarray]]:
         """All clients once, arranged, in groups that are small enough to hold in memory and keep every site busy."""
-        fewest = self.sites if isinstance(self.sites, int) else 1
+        if isinstance(self.sites, tuple):
+            # Each site's clients go in equal parts, since a site may refuse a sum over a small remainder.
+            held = (np.flatnonzero(self._homes == site) for site in range(len(self.sites)))
+            parts = (np.array_split(own, self._group_count(own)) for own in held if own.size)
+            for groups in itertools.zip_longest(*parts, fillvalue=np.zeros(0, np.int64)):
+                yield self.arrange(np.concatenate(groups))
+            return
+        fewest = self.sites or 1
         group: list[int] = []
         cost = 0
-        for position in _in_turns(self._homes):
+        for position in range(len(self.clients)):
             if len(group) >= fewest and (len(group) >= _GROUP_CLIENTS or cost + self._costs[position] > _GROUP_BYTES):
                 yield self.arrange(group)
                 group, cost = [], 0
             group.append(position)
             cost += self._costs[position]
         yield self.arrange(group)
+
+    def _group_count(self, positions: np.ndarray) -> int:
+        needed = max(len(positions) / _GROUP_CLIENTS, self._costs[positions].sum() / _GROUP_BYTES)
+        return min(math.ceil(needed), len(positions))
 
     def client_data(
         self, num_features: int, num_labels: int | None = None, repeated_indices: str = "error"
@@ -196,10 +216,3 @@ def _balance(costs: np.ndarray, sites: int) -> np.ndarray:
         load, homes[client] = loads[0]
         heapq.heapreplace(loads, (load + cost, homes[client]))
     return np.array(homes, np.int64)
-
-
-def _in_turns(homes: np.ndarray) -> list[int]:
-    """All positions: every site's first client, then every site's second, and so on."""
-    by_site = np.argsort(homes, kind="stable")
-    turns = np.arange(len(homes)) - np.searchsorted(homes[by_site], homes[by_site])
-    return by_site[np.argsort(turns, kind="stable")].tolist()

@@ -10,6 +10,7 @@ import grpc
 import tensorflow_federated as tff
 
 from program_logic import errors
+from program_logic.errors import SiteError
 
 RemoteValue = Any  # TFF does not export the class. The worker frees a value once this object has been dropped.
 
@@ -20,10 +21,6 @@ _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
 )
 _Status = grpc.StatusCode
-
-
-class SiteError(errors.UserError):
-    """A site could not do its part. The message names it."""
 
 
 class SiteDown(SiteError):

@@ -78,6 +78,12 @@ def test_xla_runs_or_is_refused_by_name(context, source):
         assert process.next(process.initialize(), cohorts(source)[0]).state.weights.trainable[0].any()
 
 
+def test_a_layout_that_would_send_paths_to_the_wrong_site_is_refused(context, source):
+    other = fl.SvmlightDataSource(source.clients, sites=3)
+    with pytest.raises(fl.UserError, match="`sites`") if context.site_names else contextlib.nullcontext():
+        assert len(other.iterator().select(4)) == 3
+
+
 def test_runs_other_federated_computations(context):
     floats = tff.FederatedType(np.float32, tff.CLIENTS)
 

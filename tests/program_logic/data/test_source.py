@@ -75,7 +75,7 @@ def test_a_stock_state_manager_saves_and_restores_an_iterator(tmp_path):
 def test_everyone_comes_once_in_bounded_groups_that_keep_all_sites_busy():
     many = [Client(f"{n:04d}", f"{n:04d}", "north" if n < 600 else "south") for n in range(1200)]
     groups = list(SvmlightDataSource(many, sites=["north", "south"]).everyone())
-    assert [[len(paths) for paths in group] for group in groups] == [[256, 256], [256, 256], [88, 88]]
+    assert [[len(paths) for paths in group] for group in groups] == [[300, 300], [300, 300]]
     assert sorted(int(path) for group in groups for paths in group for path in paths) == list(range(1200))
 
     large = [attrs.evolve(client, size=2**28) for client in CLIENTS[:3]]
