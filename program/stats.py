@@ -67,11 +67,11 @@ def describe(options: Options) -> dict[str, Any]:
 
 
 async def _plain(options: Options, source: "SvmlightDataSource", loader: "ClientLoader") -> dict[str, Any]:
-    from program_logic.computations.first_pass import statistics, summaries
+    from program_logic.computations.first_pass import counts, statistics
     from program_logic.data import limits
 
     found = await statistics.collect_statistics(source, loader)
-    summaries.report_faults(found, statistics.ANY_TASK, options.reading.skip_bad_clients)
+    found.report_faults(counts.ANY_TASK, options.reading.skip_bad_clients)
     features, columns, labels = loader.features, found.columns, found.labels
     commonest = (-columns.counts).argsort(kind="stable")[: options.top]
     indexed = found.width > features.offset and not features.hash_buckets
@@ -90,7 +90,7 @@ async def _plain(options: Options, source: "SvmlightDataSource", loader: "Client
 
 
 async def _private(options: Options, source: "SvmlightDataSource", loader: "ClientLoader") -> dict[str, Any]:
-    from program_logic.privacy import bounded_counts
+    from program_logic.privacy import bounds
 
     asked, width = options.private, loader.features.width
     labels = settings.Model(labels=asked.labels).label_values
@@ -102,9 +102,9 @@ async def _private(options: Options, source: "SvmlightDataSource", loader: "Clie
             "Use fewer --hash_buckets, or leave the features to be discovered, with --dp_delta."
         )
     keys = asked.max_keys_per_client or min(_DEFAULT_BOUND, len(domain) if domain else _DEFAULT_BOUND)
-    bounds = histograms.Bounds(keys, asked.max_count_per_key or _DEFAULT_BOUND)
-    histogram = histograms.PrivateHistogram(asked.dp_epsilon or 0, asked.dp_delta or 0.0, bounds, closed=bool(domain))
-    released = histogram.release(await bounded_counts.bounded_counts(source, loader, of, bounds, labels), domain or ())
+    limit = histograms.Bounds(keys, asked.max_count_per_key or _DEFAULT_BOUND)
+    histogram = histograms.PrivateHistogram(asked.dp_epsilon or 0, asked.dp_delta or 0.0, limit, closed=bool(domain))
+    released = histogram.release(await bounds.clamped_sums(source, loader, of, limit, labels), domain or ())
     name: Any = _label_name if of == "labels" else loader.features.column_name
     counts = {name(key): count for key, count in released["counts"].items()}
     return {"clients": len(source.clients), "histogram": of, **released, "counts": counts}

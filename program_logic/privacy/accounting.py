@@ -1,12 +1,12 @@
 """What Gaussian mechanisms cost together, and how much noise a budget calls for, by `dp_accounting`'s PLDs."""
 
-import collections
 import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import attrs
+import dp_accounting
 from dp_accounting.pld import privacy_loss_distribution
 
 from program_logic import errors
@@ -17,6 +17,12 @@ class Mechanism(NamedTuple):
 
     noise_multiplier: float  # The noise's standard deviation over the most that one client moves the sum.
     sampling_rate: float = 1.0
+
+    def event(self, count: int) -> dp_accounting.DpEvent:
+        gaussian = dp_accounting.GaussianDpEvent(self.noise_multiplier)
+        return dp_accounting.SelfComposedDpEvent(
+            dp_accounting.PoissonSampledDpEvent(self.sampling_rate, gaussian), count
+        )
 
 
 Events = Mapping[Mechanism, int]  # How many times each mechanism ran.
@@ -43,25 +49,22 @@ class Budget:
 
     def calibrate(self, sampling_rate: float = 1.0, count: int = 1, after: Events | None = None) -> Mechanism:
         """The least noise, to 0.1%, with which `count` runs of a mechanism fit in what `after` has left."""
-        earlier = collections.Counter(after)
-        if self.spent(earlier) > 0.99 * self.epsilon:
+        if self.spent(after or {}) > 0.99 * self.epsilon:
             raise ValueError("Nothing is left of the budget.")
-
-        def fits(noise: float) -> bool:
-            return self.spent(earlier + collections.Counter({Mechanism(noise, sampling_rate): count})) <= self.epsilon
-
-        # The search comes down from above and has a floor, because a PLD's size grows as 1 / noise**2.
+        # The search is over 1 / noise, up from 0, and has a floor, because a PLD's size grows as 1 / noise**2.
         floor = min(0.3, 0.25 / math.sqrt(self.epsilon))
-        high = max(floor, 8 * sampling_rate * math.sqrt(count) / self.epsilon, 2 / math.sqrt(self.epsilon))
-        while not fits(high):
-            high *= 2
-        while high > floor and fits(high / 1.5):
-            high /= 1.5
-        low = high / 1.5
-        while high > floor and high > 1.001 * low:
-            middle = math.sqrt(low * high)
-            low, high = (low, middle) if fits(middle) else (middle, high)
-        return Mechanism(high, sampling_rate)
+        guess = max(8 * sampling_rate * math.sqrt(count) / self.epsilon, 2 / math.sqrt(self.epsilon))
+
+        def event(inverse: float) -> dp_accounting.DpEvent:
+            tried = [(Mechanism(max(guess / inverse, floor), sampling_rate), count)] if inverse else []
+            return dp_accounting.ComposedDpEvent([m.event(n) for m, n in (*(after or {}).items(), *tried)])
+
+        accountant = functools.partial(dp_accounting.pld.PLDAccountant, value_discretization_interval=self._grid)
+        try:  # The margin covers the rounding by which `spent` differs.
+            found = dp_accounting.calibrate_dp_mechanism(accountant, event, 0.9998 * self.epsilon, self.delta, tol=1e-3)
+        except dp_accounting.mechanism_calibration.NoBracketIntervalFoundError:
+            found = math.inf
+        return Mechanism(max(guess / found, floor), sampling_rate)
 
     @property
     def _grid(self) -> float:

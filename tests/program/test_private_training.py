@@ -152,7 +152,7 @@ def test_raising_the_rounds_does_not_raise_the_budget(root, unbroken, tmp_path):
     assert summary(unbroken)["privacy"]["epsilon"] < summary(output)["privacy"]["epsilon"] <= 3
 
 
-@pytest.mark.parametrize(("flag", "named"), [("--update_dtype=bfloat16", "float32"), ("--seed=0", "--num_features")])
+@pytest.mark.parametrize(("flag", "named"), [("--update_dtype=bfloat16", "float32"), ("--seed=0", "`num_features`")])
 def test_what_would_break_the_guarantee_is_refused_at_no_cost(root, tmp_path, flag, named):
     with pytest.raises(UserError, match=named):
         run([word for word in words(root, tmp_path, flag) if "num_features" not in word])
@@ -168,6 +168,18 @@ def test_the_example_on_the_privacy_page(root, tmp_path, monkeypatch):
 
 
 def test_a_training_file_among_the_test_files_gets_a_warning(root, tmp_path, caplog):
-    with pytest.raises(UserError, match="--dp_epsilon"):
+    with pytest.raises(UserError, match="`dp_epsilon`"):
         run(words(root, tmp_path, f"--test_data={root}/train/000.svm", "--dp_epsilon=1e-9"))
     assert "are test files too" in caplog.text
+
+
+def test_a_run_that_an_earlier_release_began_repeats_its_rounds_at_no_charge(tmp_path, monkeypatch):
+    """It was killed in round 8, on two cores, with its checkpoint at round 5."""
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    output = shutil.copytree(pathlib.Path(__file__).parent / "stored/private_1", tmp_path / "out")
+    (tmp_path / "clients").mkdir()
+    for client in range(200):
+        (tmp_path / f"clients/{client}.svm").write_text(f"1 1:{client % 7 + 1} 3:1\n-1 2:{client % 5 + 1} 3:1\n")
+    places = [f"--train_data={tmp_path}/clients", f"--output_dir={output}"]
+    run([*places, "--dp_epsilon=4", "--dp_delta=1e-5", "--num_features=3", "--total_rounds=10"])
+    assert [event["count"] for event in summary(output)["privacy"]["events"]] == [1, 10]

@@ -1,21 +1,42 @@
-"""The first pass: one federated computation that describes a population without collecting its rows."""
+"""The exact statistics of a population, and its bad files."""
 
-import functools
+import logging
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 import tensorflow as tf
-import tensorflow_federated as tff
 
+from program_logic import errors
 from program_logic.computations import clients
-from program_logic.computations.first_pass import tallies
+from program_logic.computations.first_pass import counts, histograms
+from program_logic.computations.first_pass.histograms import Histogram, Histograms, histogram
+from program_logic.data import faults, limits, packing
 from program_logic.data import source as source_lib
-from program_logic.training_rounds import materialize
 
-ANY_TASK = (True, False, False)
+log = logging.getLogger("fedlight")
+
+_MOST_NAMED = 20  # Files, for each kind of fault.
+
+
+class Totals(NamedTuple):
+    """Sums over the clients that were counted."""
+
+    clients: Any
+    rows: Any
+    label_sum: Any
+    label_square_sum: Any
+
+
+class Columns(NamedTuple):
+    """For each column in use, ascending: how many non-zeros, their sum of squares and their largest magnitude."""
+
+    keys: np.ndarray
+    counts: np.ndarray
+    squares: np.ndarray
+    peaks: np.ndarray
 
 
 @attrs.frozen(eq=False)
@@ -23,88 +44,91 @@ class Statistics:
     """A population, less the clients that were left out for a fault.
 
     Attributes:
-        totals: plain numbers.
-        columns: ascending by key.
-        labels: ascending by key.
-        fault_counts: how many files have each of the kinds of fault in `packing`, left out or not.
-        faults: for each kind, the first few as `PATH:LINE: cause`.
-        widest_path: a file that holds the highest column.
+      labels: Rows by label, ascending. Past `limits.MAX_CLASSES`, only that there are more is true.
+      fault_counts: How many files have each of the kinds of fault in `packing`, left out or not.
+      faults: For each kind, the first few as `PATH:LINE: cause`.
+      widest_path: A file that holds the highest column.
     """
 
-    totals: tallies.Totals
-    columns: tallies.Columns
-    labels: tallies.Labels
-    fault_counts: tuple[int, ...]
-    faults: tuple[tuple[str, ...], ...]
+    totals: Totals
+    row_kinds: counts.RowKinds
+    columns: Columns
+    labels: Histogram
+    fault_counts: Sequence[int]
+    faults: Sequence[Sequence[str]]
     widest_path: str
 
     @property
     def width(self) -> int:
-        return int(self.columns.keys[-1]) + 1 if len(self.columns.keys) else 0
+        return int(self.columns.keys.max(initial=-1)) + 1
 
-
-def concatenate_at_server(value: tff.Value) -> tff.Value:
-    """{T}@CLIENTS -> T@SERVER, where each tensor of T is joined on its first axis, whose length must be unknown."""
-    member = value.type_signature.member
-
-    def no_rows(leaf: tff.TensorType) -> tf.Tensor:
-        return tf.zeros([0, *leaf.shape[1:]], tf.string if leaf.dtype.type is np.str_ else leaf.dtype)
-
-    empty = tff.tensorflow.computation(lambda: tff.types.structure_from_tensor_type_tree(no_rows, member))
-    join = tff.tensorflow.computation(lambda one, other: _concatenate([one, other]), member, member)
-    return tff.federated_aggregate(value, empty(), join, join, tff.federated_computation(lambda total: total, member))
-
-
-@functools.lru_cache(maxsize=1)
-def build_statistics(loader: clients.ClientLoader) -> tff.Computation:
-    """(<kinds=bool[3]@SERVER, paths={string[?]}@CLIENTS> -> `tallies.Tallies`@SERVER), the sites' end to end."""
-
-    @tff.tensorflow.computation
-    def tally(paths: tf.Tensor, data: Any, kinds: tf.Tensor) -> tallies.Tallies:
-        return tf.nest.map_structure(_any_length, tallies.tally_site(paths, data, kinds))
-
-    @tff.federated_computation(tff.FederatedType(tff.TensorType(np.bool_, [3]), tff.SERVER), clients.PATHS_AT_CLIENTS)
-    def statistics(kinds: tff.Value, paths: tff.Value) -> tff.Value:
-        return concatenate_at_server(
-            tff.federated_map(tally, (paths, loader.load(paths), tff.federated_broadcast(kinds)))
-        )
-
-    return statistics
+    def report_faults(self, kinds: Sequence[bool], skip: bool) -> None:
+        """Raises `DataError` with the files that have these `kinds` of fault, or with `skip` logs them."""
+        lines = []
+        for kind in np.flatnonzero(kinds):
+            unnamed = self.fault_counts[kind] - len(self.faults[kind])
+            lines += [*self.faults[kind], *([f"... and {unnamed:,} more files"] if unnamed else [])]
+        if lines and not skip:
+            raise errors.DataError("\n".join([*lines, "Mend the data, or go on without it with `on_bad_client=skip`."]))
+        if lines:
+            log.warning("\n  ".join(["Warning: these clients are skipped:", *lines]))
 
 
 async def collect_statistics(
-    source: source_lib.SvmlightDataSource, loader: clients.ClientLoader, kinds: Sequence[bool] = ANY_TASK
+    source: source_lib.SvmlightDataSource, loader: clients.ClientLoader, kinds: Sequence[bool] = counts.ANY_TASK
 ) -> Statistics:
     """Visits every client once, in the current context, and leaves out those with the given `kinds` of fault."""
-    parts: list[tallies.Tallies] = []
-    for group in source.everyone():
-        parts.append(await materialize(build_statistics(loader)(np.array(kinds), group)))
-        # Merging only when the rest has outgrown what is merged keeps both time and memory in proportion.
-        if len(parts) > 256 or sum(len(part.columns.keys) for part in parts[1:]) > len(parts[0].columns.keys) + 2**22:
-            parts = [_merged(parts)]
-    totals, columns, labels, faults, widest = _merged(parts)
+    found = await histograms.sum_histograms(source, loader, count_statistics, kinds, _trim)
+    peaks = found["peaks"].keys.astype(np.uint32).view(np.float32)
+    labels = Histogram(found["labels"].keys.view(np.float64), found["labels"].sums)
     return Statistics(
-        totals=tallies.Totals(*(part.item() for part in totals)),
-        columns=_sorted_by_key(columns),
-        labels=_sorted_by_key(labels),
-        fault_counts=tuple(faults.counts[0].tolist()),
-        faults=tuple(tuple(sorted(map(os.fsdecode, faults.messages[faults.kinds == kind]))) for kind in range(3)),
-        widest_path="".join(map(os.fsdecode, widest.paths)),
+        totals=Totals(*found["totals"].sums.tolist()),
+        row_kinds=counts.RowKinds(*found["row_kinds"].sums.tolist()),
+        columns=Columns(*found["non_zeros"], found["squares"].sums, peaks),
+        labels=labels.take(np.argsort(labels.keys)),
+        fault_counts=found["fault_counts"].sums.astype(int).tolist(),
+        faults=[
+            list(map(os.fsdecode, np.repeat(k, n.astype(int)))) for k, n in (found[f"files_{i}"] for i in range(3))
+        ],
+        widest_path="".join(os.fsdecode(key).partition(" ")[2] for key in found["widest_file"].keys[-1:]),
     )
 
 
-def _concatenate(parts: Sequence[Any]) -> Any:
-    return tf.nest.map_structure(lambda *leaves: tf.concat(leaves, axis=0), *parts)
+def count_statistics(paths: tf.Tensor, data: packing.Clients, kinds: tf.Tensor) -> Histograms:
+    """A site's part of `collect_statistics`. `kinds` holds 1 for each kind of fault that leaves a client out."""
+    rows, faulty = counts.usable_rows(data, kinds > 0), tf.not_equal(data.fault_causes, "")
+    labels, columns, targets = counts.count_labels(rows), counts.count_columns(rows), rows.flat_labels()
+    # A maximum travels as a sum too: the site votes for the pair of a column and its largest magnitude.
+    keys, at = tf.unique(columns.peaks.keys)
+    peaks = counts.float32_bits(tf.math.unsorted_segment_max(columns.peaks.amounts, at, tf.size(keys)))
+    widest = columns.peaks.take(tf.math.top_k(columns.peaks.keys, tf.minimum(tf.size(keys), 1)).indices)
+    widest = tf.strings.as_string(widest.keys, width=10, fill="0") + " " + tf.gather(paths, widest.owners)
+    files = (faults.Fault(data.fault_lines[:, kind], data.fault_causes[:, kind]) for kind in range(3))
+    named = [faults.describe_fault(paths, each)[tf.not_equal(each.cause, "")][:_MOST_NAMED] for each in files]
+    return {
+        "totals": _totals(Totals(clients.usable(data, kinds > 0), rows.client >= 0, targets, tf.square(targets))),
+        "row_kinds": _totals(counts.count_rows(rows, labels)),
+        "labels": Histogram(*(part[: limits.MAX_CLASSES + 1] for part in histogram(*labels[1:]))),
+        "non_zeros": histogram(*columns.non_zeros[1:]),
+        "squares": histogram(*columns.squares[1:]),
+        "peaks": _votes(keys * 2**32 + peaks),
+        "fault_counts": _totals(tf.unstack(faulty, axis=1)),
+        "widest_file": _votes(widest),
+        **{f"files_{kind}": _votes(named[kind]) for kind in range(3)},
+    }
 
 
-def _any_length(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.compat.v1.placeholder_with_default(tensor, [None, *tensor.shape[1:]])
+def _totals(parts: Sequence[tf.Tensor]) -> Histogram:
+    return Histogram(
+        tf.range(len(parts), dtype=tf.int64), tf.stack([tf.reduce_sum(tf.cast(x, tf.float64)) for x in parts])
+    )
 
 
-def _merged(parts: Sequence[tallies.Tallies]) -> tallies.Tallies:
-    return tf.nest.map_structure(lambda tensor: tensor.numpy(), tallies.merge(_concatenate(parts)))
+def _votes(keys: tf.Tensor) -> Histogram:
+    return Histogram(keys, tf.ones_like(keys, tf.float64))
 
 
-def _sorted_by_key(table: Any) -> Any:
-    order = np.argsort(table.keys)
-    return type(table)(*(part[order] for part in table))
+def _trim(found: Histograms) -> Histograms:
+    kept: dict[str, Any] = {f"files_{kind}": slice(_MOST_NAMED) for kind in range(3)}
+    kept |= {"labels": slice(limits.MAX_CLASSES + 1), "peaks": np.diff(found["peaks"].keys >> 32, append=-1) != 0}
+    return found | {name: found[name].take(which) for name, which in kept.items()}

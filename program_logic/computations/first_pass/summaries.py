@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
 from program_logic import errors
 from program_logic.computations import clients
-from program_logic.computations.first_pass import statistics
+from program_logic.computations.first_pass import counts, statistics
 from program_logic.data import limits, packing
 from program_logic.data import source as source_lib
 from program_logic.models import model as model_lib
@@ -53,6 +54,12 @@ class Declared:
     hidden_units: int = 64
     feature_scaling: str = "max_abs"
 
+    def model_spec(self, **found: Any) -> model_lib.ModelSpec:
+        """The model's shape, given the fields of `ModelSpec` that a first pass finds."""
+        return model_lib.ModelSpec(
+            loss=self.loss, architecture=self.architecture, hidden_units=self.hidden_units, **found
+        )
+
 
 async def survey(
     source: source_lib.SvmlightDataSource,
@@ -60,23 +67,60 @@ async def survey(
     declared: Declared | None = None,
     skip_bad_clients: bool = False,
 ) -> PopulationSummary:
-    """Makes the first pass in the current context. Raises `DataError` with the bad files, unless they are skipped."""
+    """Makes the first pass, without privacy, in the current context.
+
+    Args:
+      source: The training clients.
+      loader: Reads them. Give training the same one, to share its cache.
+      declared: What is not left to the data.
+      skip_bad_clients: Whether to log the files that cannot be used, and go on without them.
+
+    Raises:
+      DataError: With the bad files, unless they are skipped.
+      UserError: If there is nothing to learn, the task is ambiguous, or the data does not fit `declared`.
+    """
     declared = declared or Declared()
-    if declared.task != "auto":
-        task, found = declared.task, await _statistics_for(declared.task, source, loader, skip_bad_clients)
+    task = declared.task
+    kinds = counts.ANY_TASK if task == "auto" else clients.fault_kinds(tasks.TASKS[task])
+    found = await statistics.collect_statistics(source, loader, kinds)
+    try:
+        if task == "auto" and found.totals.rows:
+            # If no file has one label a row, their faults say more than their labels do.
+            misread = found.fault_counts[packing.NOT_ONE_LABEL] == found.totals.clients
+            task = choose_task(found.row_kinds, 2 if misread else len(declared.labels or found.labels.keys), declared)
+    except errors.UserError:
+        found.report_faults(kinds, skip_bad_clients)  # They may be why there is nothing to go by.
+        raise
+    needed = kinds if task == "auto" else clients.fault_kinds(tasks.TASKS[task])
+    found.report_faults(needed, skip_bad_clients)
+    if any(np.compress(np.greater(needed, kinds), found.fault_counts)):  # Only now is it known that these do not count.
+        found = await statistics.collect_statistics(source, loader, needed)
+    return _summarise(found, attrs.evolve(declared, task=task), loader.features.width)
+
+
+def choose_task(row_kinds: counts.RowKinds, label_count: float, declared: Declared) -> str:
+    """The one rule for `task=auto`, on exact or on noisy counts. Logs its reason.
+
+    Raises:
+      UserError: If the labels could be either classes or amounts.
+    """
+    if row_kinds.several_labels:
+        task, reason = "multilabel", "some rows have several labels"
+    elif row_kinds.with_qid and not declared.labels:
+        task, reason = "ranking", "the rows have a qid"
+    elif label_count <= 2:
+        task, reason = "binary", "there are 2 labels"
+    elif row_kinds.fractional and not declared.labels:
+        task, reason = "regression", "the labels are not whole numbers"
+    elif label_count <= MOST_GUESSED_CLASSES or declared.labels:
+        task, reason = "multiclass", f"there are {label_count} labels"
     else:
-        found = await statistics.collect_statistics(source, loader)
-        try:
-            task, reason = _guess_task(found, declared.labels)
-        except errors.UserError:
-            report_faults(found, statistics.ANY_TASK, skip_bad_clients)  # They may be why there is nothing to go by.
-            raise
-        kinds = clients.fault_kinds(tasks.TASKS[task])
-        report_faults(found, kinds, skip_bad_clients)
-        if any(np.compress(kinds[1:], found.fault_counts[1:])):  # Only now is it known that these do not count.
-            found = await statistics.collect_statistics(source, loader, kinds)
-        log.info("Task: %s, since %s. `task` sets another.", task, reason)
-    return _profile(found, attrs.evolve(declared, task=task), loader.features.width)
+        raise errors.UserError(
+            f"The labels are {'many' if label_count > limits.MAX_CLASSES else f'{label_count:,}'} different whole "
+            "numbers, which could be classes or amounts. Say which, with `task=multiclass` or `task=regression`."
+        )
+    log.info("Task: %s, since %s. `task` sets another.", task, reason)
+    return task
 
 
 async def check_test_clients(
@@ -85,16 +129,18 @@ async def check_test_clients(
     spec: model_lib.ModelSpec,
     skip_bad_clients: bool = False,
 ) -> None:
-    """Finds bad test files before round 1, and warns of labels that the model cannot predict."""
-    found = await _statistics_for(spec.task, source, loader, skip_bad_clients)
+    """Raises for bad test files before round 1, as `survey` does, and warns of labels that `spec` cannot predict."""
+    kinds = clients.fault_kinds(tasks.TASKS[spec.task])
+    found = await statistics.collect_statistics(source, loader, kinds)
+    found.report_faults(kinds, skip_bad_clients)
     if not found.totals.rows:
         raise errors.UserError("The test clients hold no rows.")
-    unseen = ~np.isin(found.labels.keys, spec.labels)
-    if spec.labels and unseen.any():
+    unseen = found.labels.take(~np.isin(found.labels.keys, spec.labels))
+    if spec.labels and len(unseen.keys):
         log.warning(
             "Warning: the test clients use labels that training does not have (%s) %d times. Each counts as a miss.",
-            show_labels(found.labels.keys[unseen]),
-            found.labels.counts[unseen].sum(),
+            show_labels(unseen.keys),
+            unseen.sums.sum(),
         )
 
 
@@ -102,50 +148,7 @@ def show_labels(labels: Sequence[float] | np.ndarray) -> str:
     return ", ".join(f"{label:.15g}" for label in labels[:10]) + (", ..." if len(labels) > 10 else "")
 
 
-async def _statistics_for(
-    task: str, source: source_lib.SvmlightDataSource, loader: clients.ClientLoader, skip: bool
-) -> statistics.Statistics:
-    kinds = clients.fault_kinds(tasks.TASKS[task])
-    found = await statistics.collect_statistics(source, loader, kinds)
-    report_faults(found, kinds, skip)
-    return found
-
-
-def report_faults(found: statistics.Statistics, kinds: Sequence[bool], skip: bool) -> None:
-    lines = []
-    for counts, count, named in zip(kinds, found.fault_counts, found.faults, strict=True):
-        if counts:
-            lines += [*named, *([f"... and {count - len(named):,} more files"] if count > len(named) else [])]
-    if lines and not skip:
-        raise errors.DataError("\n".join([*lines, "Mend the data, or go on without it with `on_bad_client=skip`."]))
-    if lines:
-        log.warning("\n  ".join(["Warning: these clients are skipped:", *lines]))
-
-
-def _guess_task(found: statistics.Statistics, declared_labels: Sequence[float] | None) -> tuple[str, str]:
-    """The task, and the reason for it."""
-    totals = found.totals
-    count = len(found.labels.keys if declared_labels is None else declared_labels)
-    if not totals.rows:
-        raise errors.UserError("The training clients hold no rows.")
-    if totals.rows_with_several_labels:
-        return "multilabel", f"{totals.rows_with_several_labels:,.0f} of {totals.rows:,.0f} rows have several labels"
-    if totals.rows_with_qid and declared_labels is None:
-        return "ranking", "the rows have a qid"
-    if count <= 2 or found.fault_counts[packing.NOT_ONE_LABEL] == totals.clients:  # Then the faults say more.
-        return "binary", "there are 2 labels"
-    if totals.fractional_labels and declared_labels is None:
-        return "regression", "the labels are not whole numbers"
-    if count <= MOST_GUESSED_CLASSES or declared_labels is not None:
-        return "multiclass", f"there are {count} labels"
-    shown = f"more than {limits.MAX_CLASSES:,}" if count > limits.MAX_CLASSES else f"{count:,}"
-    raise errors.UserError(
-        f"The labels are {shown} different whole numbers, which could be classes or amounts. "
-        "Say which, with `task=multiclass` or `task=regression`."
-    )
-
-
-def _profile(found: statistics.Statistics, declared: Declared, declared_width: int | None) -> PopulationSummary:
+def _summarise(found: statistics.Statistics, declared: Declared, declared_width: int | None) -> PopulationSummary:
     totals, columns = found.totals, found.columns
     if not totals.rows:
         raise errors.UserError("The training clients hold no rows.")
@@ -154,13 +157,10 @@ def _profile(found: statistics.Statistics, declared: Declared, declared_width: i
     mean = totals.label_sum / totals.rows
     deviation = max(totals.label_square_sum / totals.rows - mean**2, 0) ** 0.5
     divisors = _divisors(columns.peaks) if declared.feature_scaling == "max_abs" else np.ones(len(columns.keys))
-    spec = model_lib.ModelSpec(
+    spec = declared.model_spec(
         task=declared.task,
         width=declared_width or found.width,
         labels=() if declared.task in ("regression", "ranking") else _labels(found, declared.labels),
-        loss=declared.loss,
-        architecture=declared.architecture,
-        hidden_units=declared.hidden_units,
         scaled=bool((divisors != 1).any()),
         **({"target_mean": mean, "target_scale": deviation or 1.0} if declared.task == "regression" else {}),
     )
@@ -180,7 +180,7 @@ def _divisors(peaks: np.ndarray) -> np.ndarray:
 def _labels(found: statistics.Statistics, declared: Sequence[float] | None) -> Sequence[float]:
     held = found.labels.keys
     if declared is None:
-        if len(held) == 1 and not found.totals.rows_with_several_labels:
+        if len(held) == 1 and not found.row_kinds.several_labels:
             raise errors.UserError(
                 f"Every training row has the label {show_labels(held)}, so there is nothing to tell apart."
             )

@@ -5,7 +5,7 @@ from scipy import stats
 
 from program_logic import UserError
 from program_logic.privacy.accounting import Budget, Mechanism
-from program_logic.privacy.curator import Curator
+from program_logic.privacy.gaussian import GaussianQueries
 
 
 def test_one_gaussian_meets_the_closed_form():
@@ -29,18 +29,18 @@ def test_calibration_uses_up_what_is_left_and_no_more(epsilon, rate, count):
 
 @pytest.mark.parametrize(("epsilon", "delta"), [(0, 1e-5), (float("nan"), 1e-5), (1e9, 1e-5), (1, 1e-20), (1, 1)])
 def test_a_budget_that_cannot_be_accounted_is_refused(epsilon, delta):
-    with pytest.raises(UserError, match="--dp_"):
+    with pytest.raises(UserError, match="`dp_"):
         Budget(epsilon, delta)
 
 
-def test_a_curators_answers_add_up_to_one_mechanism():
-    curator = Curator(3.0, np.random.default_rng(0))
-    answers = [curator.noised(np.zeros(100_000), share) for share in (0.2, 0.5, 1)]
+def test_the_queries_add_up_to_one_mechanism():
+    queries = GaussianQueries(3.0, np.random.default_rng(0))
+    answers = [queries.noised(np.zeros(100_000), share) for share in (0.2, 0.5, 1)]
     assert sum(np.var(values) ** -1 for values, _ in answers) == pytest.approx(3.0**-2, rel=0.02)
     with pytest.raises(ValueError, match="used up"):
-        curator.noised(np.zeros(1), 0.1)
+        queries.noised(np.zeros(1), 0.1)
 
 
-def test_a_curator_hides_one_client_however_little_the_noise():
-    found = Curator(1e-3, np.random.default_rng(0)).significant(np.array([0.0, 1.0, 2.0]), 1)
+def test_a_threshold_hides_one_client_however_little_the_noise():
+    found = GaussianQueries(1e-3, np.random.default_rng(0)).thresholded(np.array([0.0, 1.0, 2.0]), 1)
     assert found == pytest.approx([0, 0, 2], abs=0.01)

@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 
 from program_logic import UserError
-from program_logic.privacy import bounded_counts, tables
+from program_logic.computations.first_pass.counts import Counts
+from program_logic.privacy import bounds
 from program_logic.privacy.histograms import Bounds, PrivateHistogram
 
 
@@ -36,7 +37,7 @@ def test_an_open_domain_hides_keys_of_one_client(epsilon):
 
 
 def test_an_open_domain_needs_delta():
-    with pytest.raises(UserError, match="--dp_delta"):
+    with pytest.raises(UserError, match="`dp_delta`"):
         PrivateHistogram(1, 0, Bounds(1, 1), closed=False)
 
 
@@ -45,9 +46,9 @@ def test_each_client_keeps_its_largest_amounts_clamped():
     amounts = rng.normal(0, 3, (30, 7))
     amounts[0] = [np.nan, np.inf, -np.inf, 1, 2, 0, -1]
     owners, keys = np.indices(amounts.shape).reshape(2, -1)
-    entries = tables.Entries(tf.constant(owners, tf.int32), tf.constant(keys), tf.constant(amounts.ravel()))
+    entries = Counts(tf.constant(owners, tf.int32), tf.constant(keys), tf.constant(amounts.ravel()))
     kept = collections.defaultdict(list)
-    for owner, _, amount in zip(*bounded_counts.bound(entries, Bounds(3, 4), tf.range(30)), strict=True):
+    for owner, _, amount in zip(*bounds.clamp(entries, 3, 4, tf.range(30)), strict=True):
         kept[int(owner)].append(float(amount))
     for owner, row in enumerate(amounts):
         assert kept[owner] == sorted(np.minimum(row[row > 0], 4), reverse=True)[:3]
@@ -65,4 +66,4 @@ def test_each_client_keeps_its_largest_amounts_clamped():
 def test_sums_are_bounded_for_each_client_of_a_site(in_process, population_of, private_loader, of, labels, expected):
     texts = "-1 1:-1 2:-1\n-1 2:-1\n-1 2:1 3:1.5\n", "7 1:-5 3:100\n7 1:1\n-0 5000:1\n", "0.5 1:0.5\n", "", "bad\n"
     source = population_of(*texts)
-    assert asyncio.run(bounded_counts.bounded_counts(source, private_loader, of, Bounds(1, 2), labels)) == expected
+    assert asyncio.run(bounds.clamped_sums(source, private_loader, of, Bounds(1, 2), labels)) == expected

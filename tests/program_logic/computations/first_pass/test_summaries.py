@@ -41,11 +41,11 @@ def test_statistics_equal_those_of_the_pooled_rows(
 
 
 def test_clients_may_hold_one_class_one_row_or_none(survey):
-    profile = survey("3 1:-8 2:0.5\n3 4:2\n", "", "7\n")
-    assert profile.spec == fl.ModelSpec("binary", 5, (3, 7), scaled=True)
-    assert profile.scale.tolist() == [1, 1 / 8, 1, 1, 1 / 2]
-    assert profile.used.tolist() == [False, True, True, False, True]
-    assert profile.row_square == pytest.approx((1 + 0.25 + 1) / 3)
+    summary = survey("3 1:-8 2:0.5\n3 4:2\n", "", "7\n")
+    assert summary.spec == fl.ModelSpec("binary", 5, (3, 7), scaled=True)
+    assert summary.scale.tolist() == [1, 1 / 8, 1, 1, 1 / 2]
+    assert summary.used.tolist() == [False, True, True, False, True]
+    assert summary.row_square == pytest.approx((1 + 0.25 + 1) / 3)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_says_which_task_it_chose(survey, said, task, texts):
 
 def test_many_whole_labels_need_a_task(survey):
     text = "".join(f"{age} 1:1\n" for age in range(30, 60))
-    with pytest.raises(fl.UserError, match="--task=multiclass or --task=regression"):
+    with pytest.raises(fl.UserError, match="`task=multiclass` or `task=regression`"):
         survey(text)
     spec = survey(text, task="regression").spec
     assert (spec.target_mean, spec.target_scale) == pytest.approx((44.5, np.std(range(30))))
@@ -82,7 +82,7 @@ def test_many_whole_labels_need_a_task(survey):
         (["1 1:1\n0 1:1\n 2:1\n"], {}, r"c000\.svm:3: the row has no label"),
         (["1,7,3\n0,2,4\n"], {}, r"c000\.svm:1: .*CSV"),
         (["1 qid:1 1:1\n", "1 qid:1 1:1\n0 1:1\n"], {}, r"c001\.svm:2: .*qid"),
-        (["1 1:1\n2 1:1\n", "3 60000000:1\n"], {}, r"c001\.svm has the highest index.*--hash_buckets"),
+        (["1 1:1\n2 1:1\n", "3 60000000:1\n"], {}, r"c001\.svm has the highest index.*`hash_buckets`"),
     ],
 )
 def test_refusals_name_their_cause(survey, texts, declared, message):
@@ -99,8 +99,8 @@ def test_all_bad_files_are_listed_up_to_a_limit(survey):
 
 
 def test_skipped_clients_are_named_once_and_shape_nothing(survey, said):
-    profile = survey("1 1:1\n0 2:1\n", "5 9:x\n", "1 7:50\n 3:1\n", skip=True)
-    assert (profile.spec, profile.clients) == (fl.ModelSpec("binary", 3, (0, 1)), 1)
+    summary = survey("1 1:1\n0 2:1\n", "5 9:x\n", "1 7:50\n 3:1\n", skip=True)
+    assert (summary.spec, summary.clients) == (fl.ModelSpec("binary", 3, (0, 1)), 1)
     assert [said().count(f"c00{number}.svm") for number in range(3)] == [0, 1, 1]
 
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from program_logic import Declared, UserError
-from program_logic.privacy import survey, survey_tables, tables
-from program_logic.privacy.curator import Curator
+from program_logic.computations.first_pass import histograms
+from program_logic.privacy import bounds, first_pass
+from program_logic.privacy.gaussian import GaussianQueries
 
 CLIENTS = 120
 
@@ -14,8 +15,8 @@ CLIENTS = 120
 @pytest.fixture
 def find(in_process, population_of, private_loader):
     def run(texts, noise=0.5, **declared):
-        curator = Curator(noise, np.random.default_rng(0))
-        return asyncio.run(survey.private_survey(population_of(*texts), private_loader, Declared(**declared), curator))
+        queries = GaussianQueries(noise, np.random.default_rng(0))
+        return asyncio.run(first_pass.summarise(population_of(*texts), private_loader, Declared(**declared), queries))
 
     return run
 
@@ -26,14 +27,15 @@ def clients_of(row):
     return [f"{row(2 * client, rng)}\n{row(2 * client + 1, rng)}\n" for client in range(CLIENTS)]
 
 
-def test_no_client_moves_a_table_by_more_than_1(in_process, population_of, private_loader):
-    computation = tables.build_tables(private_loader, survey_tables.survey_site)
+def test_no_client_moves_a_histogram_by_more_than_1(in_process, population_of, private_loader):
     wide = " ".join(f"{index}:{3.0 ** (index % 80)}" for index in range(900))
     others = ["1 1:1\n2 2:5\n"] * 3
 
     def sums(texts, name):
-        found = asyncio.run(tables.collect_tables(population_of(*texts, name=name), computation, [1.0]))
-        return [dict(zip(table.keys, table.amounts, strict=True)) for table in found]
+        found = asyncio.run(
+            histograms.sum_histograms(population_of(*texts, name=name), private_loader, bounds.count_bounded, [1.0])
+        )
+        return [dict(zip(*histogram, strict=True)) for histogram in found.values()]
 
     before = sums([*others, ""], "others")
     many_labels = "".join(f"{label},{label + 1} qid:1 {wide}\n" for label in range(50))
@@ -69,35 +71,35 @@ def test_a_target_is_centred_and_scaled(find, mean, deviation):
 
 
 def test_columns_of_any_size_are_brought_to_about_1(find):
-    profile = find(clients_of(lambda n, _: f"{n % 2} 1:0.5 2:1000 3:{-(2**20)}"))
-    assert profile.scale[1:4].tolist() == [1, 2**-10, 2**-20]
-    assert profile.row_square == pytest.approx(2.2, rel=0.5)
+    summary = find(clients_of(lambda n, _: f"{n % 2} 1:0.5 2:1000 3:{-(2**20)}"))
+    assert summary.scale[1:4].tolist() == [1, 2**-10, 2**-20]
+    assert summary.row_square == pytest.approx(2.2, rel=0.5)
 
 
 def test_large_columns_that_are_too_rare_to_find_are_kept_small(find):
-    profile = find(clients_of(lambda n, _: f"{n % 2} 1:1 2:1 3:1 {10 + n // 2}:4096"))
-    assert profile.scale[[1, 10, 500]].tolist() == [1, 2**-10, 2**-10]
+    summary = find(clients_of(lambda n, _: f"{n % 2} 1:1 2:1 3:1 {10 + n // 2}:4096"))
+    assert summary.scale[[1, 10, 500]].tolist() == [1, 2**-10, 2**-10]
 
 
 def test_one_client_shows_in_nothing_even_with_hardly_any_noise(find, caplog):
     texts = clients_of(lambda n, _: f"{n % 2} 1:8")
     with caplog.at_level(logging.WARNING, "fedlight"):
-        profile = find([*texts, "77 qid:1 1:1e9 555:1e9\n" * 50, "unreadable"], noise=1e-3)
-    assert (profile.spec.task, profile.spec.labels) == ("binary", (0, 1))
-    assert set(profile.scale) == {1 / 8}
+        summary = find([*texts, "77 qid:1 1:1e9 555:1e9\n" * 50, "unreadable"], noise=1e-3)
+    assert (summary.spec.task, summary.spec.labels) == ("binary", (0, 1))
+    assert set(summary.scale) == {1 / 8}
     assert not caplog.records
 
 
 def test_what_cannot_be_found_is_asked_for(find):
-    with pytest.raises(UserError, match="--labels"):
+    with pytest.raises(UserError, match="`labels="):
         find(clients_of(lambda n, _: f"{n % 2} 1:1"), noise=100)
-    with pytest.raises(UserError, match="--task=regression"):
+    with pytest.raises(UserError, match="`task=regression`"):
         find(clients_of(lambda n, _: f"{n} 1:1"))
 
 
 def test_the_fingerprint_follows_the_data_and_not_the_layout(in_process, population_of, private_loader):
     def of(first, sites=2):
-        return asyncio.run(tables.fingerprint(population_of(first, "1 1:1\n", "", sites=sites), private_loader))
+        return asyncio.run(bounds.fingerprint(population_of(first, "1 1:1\n", "", sites=sites), private_loader))
 
     texts = "1 1:1\n0 2:1\n", "1 1:1\n0 3:1\n", "1 2:1\n0 1:1\n", "1 1:1\n0 2:2\n", "1 1:1\n1 2:1\n", "1,0 1:1\n2:1\n"
     assert len(set(map(of, texts))) == len(texts)

@@ -1,0 +1,99 @@
+"""What each client holds, counted at its site. A plain pass sums these as they are; a private one bounds them first."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from program_logic.computations import clients as clients_lib
+from program_logic.data import packing, segments, site_rows
+
+ANY_TASK = (True, False, False)  # The kinds of fault that make a client unusable whatever the task.
+
+
+class Counts(NamedTuple):
+    """An amount for each pair of a client and a key, client by client."""
+
+    owners: tf.Tensor  # int32[n]
+    keys: tf.Tensor  # int64[n]
+    amounts: tf.Tensor  # float64[n]
+
+    def take(self, positions: tf.Tensor) -> "Counts":
+        return Counts(*(tf.gather(part, positions) for part in self))
+
+    def where(self, condition: tf.Tensor) -> "Counts":
+        return self.take(tf.reshape(tf.where(condition), [-1]))
+
+    def owner_totals(self, values: tf.Tensor) -> tf.Tensor:
+        """For each entry, the sum of `values` over its client's entries."""
+        return tf.gather(tf.math.segment_sum(values, self.owners), self.owners)
+
+
+class RowKinds(NamedTuple):
+    """How many rows there are, and how many suggest a task. A later field outranks an earlier one."""
+
+    rows: Any
+    fractional: Any
+    with_qid: Any
+    several_labels: Any  # And with features: a line of CSV looks like labels alone.
+
+
+class ColumnCounts(NamedTuple):
+    """By column: the number of non-zeros, their sum, their sum of squares and their largest magnitude."""
+
+    non_zeros: Counts
+    sums: Counts
+    squares: Counts
+    peaks: Counts
+
+
+def usable_rows(clients: packing.Clients, kinds: Any = ANY_TASK) -> site_rows.SiteRows:
+    """The rows of the clients that are free of the `kinds` of fault, a bool[3]."""
+    return site_rows.site_rows(clients, clients_lib.usable(clients, kinds))
+
+
+def by_client(rows: site_rows.SiteRows, values: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
+    """float64[clients]: the sum of the `values` that each client owns."""
+    return tf.math.unsorted_segment_sum(tf.cast(values, tf.float64), owners, tf.shape(rows.clients.headers)[0])
+
+
+def count_rows(rows: site_rows.SiteRows, labels: Counts) -> RowKinds:
+    """Each field is float64[clients]. `labels` is what `count_labels` gives."""
+    values, sizes = tf.bitcast(labels.keys, tf.float64), by_client(rows, rows.client >= 0, rows.client)
+    # Files that lack a qid somewhere count as without: that is enough to tell ranking data from the rest.
+    with_qid = tf.equal(tf.gather(rows.clients.fault_causes, packing.NO_QID, axis=1), "")
+    return RowKinds(
+        rows=sizes,
+        fractional=by_client(rows, labels.amounts * tf.abs(tf.sign(values - tf.round(values))), labels.owners),
+        with_qid=sizes * tf.cast(with_qid, tf.float64),
+        several_labels=by_client(rows, (rows.label_count > 1) & (rows.chunk_count > 0), rows.client),
+    )
+
+
+def count_labels(rows: site_rows.SiteRows) -> Counts:
+    """How many rows have each label. A key is the label's float64, bit for bit."""
+    labels, numbers = tf.unique(rows.flat_labels() + 0, tf.int64)  # Adding 0 turns -0 into 0.
+    owners = tf.cast(tf.gather(rows.client, segments.owners(rows.label_count)), tf.int64)
+    pairs, _, counts = tf.unique_with_counts(owners * 2**32 + numbers)
+    keys = tf.bitcast(tf.gather(labels, pairs % 2**32), tf.int64)
+    return Counts(tf.cast(pairs // 2**32, tf.int32), keys, tf.cast(counts, tf.float64))
+
+
+def count_columns(rows: site_rows.SiteRows) -> ColumnCounts:
+    """The four fields have the same owners and keys: each column in which a client has a non-zero."""
+    size = tf.size(rows.columns)
+
+    def add_block(block: site_rows.Block, so_far: list[tf.Tensor]) -> list[tf.Tensor]:
+        at, values = tf.reshape(block.positions, [-1]), tf.cast(tf.reshape(block.values, [-1]), tf.float64)
+        terms = tf.abs(tf.sign(values)), values, tf.square(values)
+        sums = [so_far[i] + tf.raw_ops.DenseBincount(input=at, size=size, weights=terms[i]) for i in range(3)]
+        peaks = tf.maximum(so_far[3], tf.math.unsorted_segment_max(tf.abs(values), at, size))
+        return [tf.reshape(part, [-1]) for part in (*sums, peaks)]
+
+    owners = segments.owners(tf.gather(rows.clients.headers, packing.COLUMNS, axis=1))
+    totals = rows.fold_blocks(add_block, [tf.zeros([size], tf.float64)] * 4)
+    return ColumnCounts(*(Counts(owners, tf.cast(rows.columns, tf.int64), x).where(totals[0] > 0) for x in totals))
+
+
+def float32_bits(values: tf.Tensor) -> tf.Tensor:
+    """int64: the sign, exponent and mantissa of each value as a float32. Magnitudes sort as their bits do."""
+    return tf.cast(tf.bitcast(tf.cast(values, tf.float32), tf.uint32), tf.int64)

@@ -1,0 +1,105 @@
+"""The one federated computation of the first pass: sparse histograms, summed over every client."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from program_logic.computations import clients
+from program_logic.data import packing
+from program_logic.data import source as source_lib
+from program_logic.training_rounds import materialize
+
+
+class Histogram(NamedTuple):
+    """`keys` int64[n], each once, and their `sums` float64[n]. One that lists files has strings for keys."""
+
+    keys: Any
+    sums: Any
+
+    def dense(self, size: int) -> np.ndarray:
+        """float64[size]: the sums of the keys 0 to `size` - 1, which must be all there are."""
+        return np.bincount(self.keys, self.sums, size)
+
+    def take(self, which: Any) -> "Histogram":
+        """The buckets that a NumPy mask, slice or index selects."""
+        return Histogram(self.keys[which], self.sums[which])
+
+
+Histograms = dict[str, Histogram]
+# What a site counts, from its paths string[n], its clients and the server's argument float64[?].
+CountFn = Callable[[tf.Tensor, packing.Clients, tf.Tensor], Histograms]
+
+
+def histogram(keys: tf.Tensor, amounts: tf.Tensor) -> Histogram:
+    """Adds up `amounts` by key, in a graph."""
+    distinct, at = tf.unique(keys if keys.dtype == tf.string else tf.cast(keys, tf.int64))
+    return Histogram(distinct, tf.math.unsorted_segment_sum(tf.cast(amounts, tf.float64), at, tf.size(distinct)))
+
+
+@functools.lru_cache(maxsize=8)
+def build_histograms(loader: clients.ClientLoader, count: CountFn) -> tff.Computation:
+    """(<float64[?]@SERVER, {string[?]}@CLIENTS> -> `Histograms`@SERVER), with the sites' buckets end to end."""
+    vector = tff.TensorType(np.float64, [None])
+
+    @tff.tensorflow.computation(clients.PATHS, loader.type, vector)
+    def at_site(paths: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> Histograms:
+        found = count(paths, data, argument)
+        return tf.nest.map_structure(lambda leaf: tf.compat.v1.placeholder_with_default(leaf, [None]), found)
+
+    result = at_site.type_signature.result
+
+    @tff.tensorflow.computation
+    def empty() -> Histograms:
+        return tff.types.structure_from_tensor_type_tree(
+            lambda leaf: tf.zeros([0], tf.string if leaf.dtype.type is np.str_ else leaf.dtype), result
+        )
+
+    @tff.tensorflow.computation(result, result)
+    def join(one: Histograms, other: Histograms) -> Histograms:
+        return tf.nest.map_structure(lambda *leaves: tf.concat(leaves, axis=0), one, other)
+
+    @tff.federated_computation(tff.FederatedType(vector, tff.SERVER), clients.PATHS_AT_CLIENTS)
+    def first_pass(argument: tff.Value, paths: tff.Value) -> tff.Value:
+        parts = tff.federated_map(at_site, (paths, loader.load(paths), tff.federated_broadcast(argument)))
+        return tff.federated_aggregate(parts, empty(), join, join, tff.federated_computation(lambda x: x, result))
+
+    return first_pass
+
+
+async def sum_histograms(
+    source: source_lib.SvmlightDataSource,
+    loader: clients.ClientLoader,
+    count: CountFn,
+    argument: Any = (),
+    trim: Callable[[Histograms], Histograms] = dict,
+) -> Histograms:
+    """Visits every client once, in the current context, and returns the exact sums with their keys ascending.
+
+    Args:
+      source: The clients.
+      loader: Reads them.
+      count: Runs at each site. Equal functions share one traced computation.
+      argument: Numbers for `count`.
+      trim: Drops the buckets that are not needed from a partial sum, to save memory.
+    """
+    parts: list[Histograms] = []
+    for group in source.everyone():
+        parts.append(await materialize(build_histograms(loader, count)(np.asarray(argument, np.float64), group)))
+        sizes = [sum(len(keys) for keys, _ in part.values()) for part in parts]
+        # Adding up only when the rest has outgrown the first keeps both time and memory in proportion.
+        if len(parts) > 256 or sum(sizes[1:]) > sizes[0] + 2**22:
+            parts = [trim(_add(parts))]
+    return trim(_add(parts))
+
+
+def _add(parts: list[Histograms]) -> Histograms:
+    total = {}
+    for name in parts[0]:
+        keys, sums = map(np.concatenate, zip(*(part[name] for part in parts), strict=True))
+        distinct, at = np.unique(keys, return_inverse=True)
+        total[name] = Histogram(distinct, np.bincount(at, sums))
+    return total
