@@ -1,5 +1,6 @@
 """The client-placed steps that every computation starts with: from a site's paths to its packed clients."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -20,37 +21,48 @@ READ_NODE, PACK_NODE = "fedlight_read_files", "fedlight_pack_files"
 
 
 class ClientLoader:
-    """Reads, decodes and preprocesses files at the clients. Computations that share a loader share its cache.
+    """Reads, decodes and preprocesses files at the clients. Loaders of equal features share a runtime's cache.
 
     Attributes:
-        read: (string[n] -> <contents=string[n], causes=string[n]>)
-        pack: (<contents, causes> -> `packing.Clients`)
+        read: (string[n] -> the fields of `files.Texts`, each string[n])
+        pack: (what `read` gives -> `packing.Clients`)
     """
 
     def __init__(self, features: features_lib.Features | None = None) -> None:
         self.features = features or features_lib.Features()
-
-        @tff.tensorflow.computation(PATHS)
-        def read(paths: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            def one(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
-                contents, fault = files.read_file(tf.gather(paths, index))
-                return tf.reshape(contents, [1]), tf.reshape(fault.cause, [1])
-
-            return _join_each(one, tf.identity(tf.size(paths), READ_NODE))
-
-        @tff.tensorflow.computation(read.type_signature.result)
-        def pack(texts: Any) -> packing.Clients:
-            def one(index: tf.Tensor) -> packing.Clients:
-                return packing.pack_client(tf.gather(texts[0], index), tf.gather(texts[1], index), self.features)
-
-            return _join_each(one, tf.identity(tf.size(texts[0]), PACK_NODE))
-
-        self.read, self.pack = read, pack
-        self.type: tff.Type = pack.type_signature.result
+        self.read, self.pack = _build_read(), _build_pack(self.features)
+        self.type: tff.Type = self.pack.type_signature.result
 
     def load(self, paths: tff.Value) -> tff.Value:
         """{string[n]}@CLIENTS -> {`packing.Clients`}@CLIENTS, inside a federated computation."""
         return tff.federated_map(self.pack, tff.federated_map(self.read, paths))
+
+
+@functools.cache
+def _build_read() -> tff.Computation:
+    @tff.tensorflow.computation(PATHS)
+    def read(paths: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def one(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            contents, fault = files.read_file(tf.gather(paths, index))
+            return tf.reshape(contents, [1]), tf.reshape(fault.cause, [1])
+
+        return _join_each(one, tf.identity(tf.size(paths), READ_NODE))
+
+    return read
+
+
+@functools.lru_cache(maxsize=16)
+def _build_pack(features: features_lib.Features) -> tff.Computation:
+    @tff.tensorflow.computation(_build_read().type_signature.result)
+    def pack(texts: Any) -> packing.Clients:
+        def one(index: tf.Tensor) -> packing.Clients:
+            return packing.pack_client(
+                files.Texts(tf.gather(texts[0], index), tf.gather(texts[1], index), "", ""), features
+            )
+
+        return _join_each(one, tf.identity(tf.size(texts[0]), PACK_NODE))
+
+    return pack
 
 
 def _join_each(fn: Any, count: tf.Tensor) -> Any:

@@ -8,7 +8,7 @@ from program_logic.data import segments
 from program_logic.data.faults import Fault, fault_where, first_fault
 from program_logic.data.features import features as features_lib
 from program_logic.data.rows import Rows
-from program_logic.data.svmlight import decoding
+from program_logic.data.svmlight import decoding, files, side_files
 
 CHUNK = 8  # Non-zeros in a chunk. A row's last chunk is padded with zeros.
 
@@ -33,11 +33,13 @@ class Clients(NamedTuple):
     shifts: tf.Tensor  # int32[clients, 4]: how far a client is from where it would start without gaps
     fault_lines: tf.Tensor  # int64[clients, 3]
     fault_causes: tf.Tensor  # string[clients, 3], "" for none
+    fingerprints: tf.Tensor  # int64[clients]: a hash of all that was parsed, to notice a changed file
     rows: tf.Tensor  # int32[rows, 5]
     labels: tf.Tensor  # float64[labels]
     columns: tf.Tensor  # int32[columns]: the model's columns that the client uses, each once
     slots: tf.Tensor  # int32[chunks, CHUNK]: positions in the client's `columns`
     values: tf.Tensor  # float32[chunks, CHUNK]
+    weights: tf.Tensor  # float32[rows]: finite and 0 or more, 1 by default
 
     def sizes(self) -> list[tf.Tensor]:
         """By ROWS, CHUNKS, COLUMNS and LABELS, int32[clients]: how many each client has."""
@@ -54,7 +56,7 @@ class Clients(NamedTuple):
 
 
 FIRST_LONG_FIELD = Clients._fields.index("rows")
-COUNTED_BY = ROWS, LABELS, COLUMNS, CHUNKS, CHUNKS  # For each long field, the column of the header that counts it.
+COUNTED_BY = ROWS, LABELS, COLUMNS, CHUNKS, CHUNKS, ROWS  # For each long field, the header's column that counts it.
 
 
 class _Piece(NamedTuple):
@@ -64,38 +66,63 @@ class _Piece(NamedTuple):
     labels: tf.Tensor
     label_counts: tf.Tensor
     qids: tf.Tensor
+    weights: tf.Tensor
     fault_lines: tf.Tensor
     fault_causes: tf.Tensor
 
 
-def pack_client(contents: tf.Tensor, read_fault: tf.Tensor, features: features_lib.Features) -> Clients:
-    """Decodes and preprocesses one file's text. `read_fault` is why it could not be read, or ""."""
+def pack_client(texts: files.Texts, features: features_lib.Features) -> Clients:
+    """Decodes and preprocesses one client, whose texts are each string[]."""
 
     def each(rows: Rows) -> tuple[_Piece, Fault]:
         rows, fault = features.transform(rows)
         return _pack_piece(rows), fault
 
-    whole, fault = decoding.decode_text(contents, features.decode_options, each)
-    fault = first_fault(Fault(tf.constant(0, tf.int64), read_fault), fault)
+    whole, fault = decoding.decode_text(texts.contents, features.decode_options, each)
+    fault = first_fault(Fault(tf.constant(0, tf.int64), texts.cause), fault)
+    has_side_files = (tf.strings.length(texts.groups) > 0) | (tf.strings.length(texts.weights) > 0)
+    whole, fault = tf.cond(
+        has_side_files & tf.equal(fault.cause, ""),
+        lambda: _with_side_files(whole, side_files.decode(texts.groups, texts.weights)),
+        lambda: (whole, fault),
+    )
+    return _finish(whole, fault)
+
+
+def _with_side_files(whole: _Piece, sides: side_files.SideFiles) -> tuple[_Piece, Fault]:
+    """The rows' own qids, if they have any, come before a side file's groups."""
+    rows = tf.range(tf.size(whole.qids, tf.int64))
+    grouped = (tf.size(sides.query_ends) > 0) & tf.reduce_all(tf.equal(whole.qids, ""))
+    twice = (tf.size(sides.weights) > 0) & tf.reduce_any(tf.not_equal(whole.weights, 1))
+    clash = fault_where(twice, tf.zeros([1], tf.int64), "its rows have weights, and it has a .weight file too")
+    return whole._replace(
+        qids=tf.where(grouped, tf.strings.as_string(sides.queries_of(rows)), whole.qids),
+        weights=whole.weights * sides.weights_of(rows),
+        fault_causes=tf.where(grouped & [False, True], "", whole.fault_causes),
+    ), first_fault(sides.check(tf.size(rows)), clash)
+
+
+def _finish(whole: _Piece, fault: Fault) -> Clients:
     readable = tf.cast(tf.equal(fault.cause, ""), tf.int32)
-    entries, values, chunk_counts, labels, label_counts, qids = (
-        part[: readable * tf.shape(part)[0]] for part in whole[:6]
+    entries, values, chunk_counts, labels, label_counts, qids, weights = (
+        part[: readable * tf.shape(part)[0]] for part in whole[:-2]
     )
     columns, slots = _renumber(tf.reshape(entries, [-1]))
     starts = [tf.cumsum(counts, exclusive=True) for counts in (chunk_counts, label_counts)]
     rows = tf.stack([starts[0], chunk_counts, starts[1], label_counts, tf.unique(qids).idx], axis=1)
-    hashes = tf.concat([tf.fingerprint(tf.expand_dims(part, 0)) for part in (slots, values, labels)], axis=1)
-    digest = tf.reduce_sum(tf.bitcast(tf.reshape(hashes, [-1, 4]), tf.int32) // 8)
+    hashes = [tf.fingerprint(tf.expand_dims(part, 0)) for part in (slots, values, labels, columns, rows, weights)]
+    digest = tf.reduce_sum(tf.bitcast(tf.reshape(tf.concat(hashes[:3], 1), [-1, 4]), tf.int32) // 8)
+    fingerprint = tf.bitcast(tf.reshape(tf.fingerprint(tf.concat(hashes, 1)), [8]), tf.int64)
     header = tf.stack([tf.size(qids), tf.shape(values)[0], tf.size(columns), tf.size(labels), digest])
 
     # Of each kind of fault, the first piece's that has one.
     first = tf.argmax(tf.cast(tf.not_equal(whole.fault_causes, ""), tf.int32), axis=0, output_type=tf.int32)
     lines, causes = (
         tf.concat([[own], tf.gather(tf.reshape(part, [-1]), first * 2 + [0, 1])], axis=0)
-        for own, part in zip(fault, whole[6:], strict=True)
+        for own, part in zip(fault, whole[-2:], strict=True)
     )
-    short = [tf.expand_dims(part, 0) for part in (header, tf.zeros([DIGEST], tf.int32), lines, causes)]
-    return Clients._make([*short, rows, labels, columns, tf.reshape(slots, [-1, CHUNK]), values])
+    short = [tf.expand_dims(part, 0) for part in (header, tf.zeros([DIGEST], tf.int32), lines, causes, fingerprint)]
+    return Clients._make([*short, rows, labels, columns, tf.reshape(slots, [-1, CHUNK]), values, weights])
 
 
 def _pack_piece(rows: Rows) -> _Piece:
@@ -117,6 +144,7 @@ def _pack_piece(rows: Rows) -> _Piece:
         labels=rows.labels,
         label_counts=rows.label_counts,
         qids=rows.qids,
+        weights=rows.weights,
         fault_lines=tf.reshape([unlabelled.line, no_qid.line], [1, 2]),
         fault_causes=tf.reshape([unlabelled.cause, no_qid.cause], [1, 2]),
     )

@@ -19,6 +19,7 @@ class Rows(NamedTuple):
     qids: tf.Tensor  # string[rows], "" where absent.
     comments: tf.Tensor  # string[rows], without the `#` and outer spaces; "" where absent.
     lines: tf.Tensor  # int64[rows], counted from 1.
+    weights: tf.Tensor  # float32[rows], finite and 0 or more; 1 where absent.
 
 
 class Entries(NamedTuple):

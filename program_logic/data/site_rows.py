@@ -22,7 +22,7 @@ class Block(NamedTuple):
 
 
 class SiteRows(NamedTuple):
-    """The rows of a site's usable clients, client by client. All but `clients` and `columns` are int32[rows]."""
+    """The rows of a site's usable clients, client by client. From `client` on, each field is [rows]."""
 
     clients: packing.Clients
     columns: tf.Tensor  # Each client's columns, end to end.
@@ -33,6 +33,7 @@ class SiteRows(NamedTuple):
     first_label: tf.Tensor
     label_count: tf.Tensor
     first_column: tf.Tensor  # Where the row's client begins in `columns`.
+    weight: tf.Tensor  # float32; the others are int32.
 
     def flat_labels(self) -> tf.Tensor:
         """float64: every row's labels, end to end."""
@@ -76,6 +77,7 @@ def site_rows(clients: packing.Clients, usable: tf.Tensor) -> SiteRows:
         first_label=own[packing.FIRST_LABEL] + tf.gather(starts[packing.LABELS], client),
         label_count=own[packing.LABEL_COUNT],
         first_column=tf.gather(tf.cumsum(sizes[packing.COLUMNS], exclusive=True), client),
+        weight=tf.gather(clients.weights, positions),
     )
 
 

@@ -32,6 +32,7 @@ class Features:
         preprocessing_keys_to_fns: custom functions by the name that the config calls them.
         required_fields_only: leaves unparsed the fields that are neither trainable nor required.
         ignore_high_indices: drops an index above `num_features`, which is otherwise a fault.
+        weighted_labels: reads a row's first word as XGBoost's `LABEL:WEIGHT`.
 
     Raises:
         UserError: If the settings conflict, or a function of the config is unknown or cannot be saved in a model.
@@ -44,6 +45,7 @@ class Features:
     preprocessing_keys_to_fns: Mapping[str, Callable] = attrs.field(factory=dict, hash=False)
     required_fields_only: bool = False
     ignore_high_indices: bool = False
+    weighted_labels: bool = False
     _layout: layout.Layout = attrs.field(init=False, eq=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -66,7 +68,8 @@ class Features:
 
     @property
     def decode_options(self) -> decoding.DecodeOptions:
-        return decoding.DecodeOptions(None if self.ignore_high_indices else self._highest_index, self.repeated_indices)
+        highest = None if self.ignore_high_indices else self._highest_index
+        return decoding.DecodeOptions(highest, self.repeated_indices, self.weighted_labels)
 
     @property
     def offset(self) -> int:

@@ -23,7 +23,8 @@ _NOT_A_CLIENT = re.compile(
     | (read_?me[^.]*|licen[cs]e|copying|notice|changelog|authors|citation|makefile|manifest|(md5|sha\d+|check)sums?)
       (\.txt)?
     | .*\.(md|rst|pdf|html?|docx?|xlsx?|ods|csv|tsv|json|ya?ml|toml|py|ipynb|sh|log|png|jpe?g
-           |crc|md5|sha\d+|bak|orig|swp|tmp|zip|7z|tgz|tar(\.\w+)?|query|group|weight)
+           |crc|md5|sha\d+|bak|orig|swp|tmp|zip|7z|tgz|tar(\.\w+)?
+           |(query|group|weight|init|position|base_margin)(\.gz|\.bz2|\.xz)?)
     """,
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )

@@ -29,10 +29,12 @@ class DecodeOptions:
     Attributes:
       max_index: A higher index is a fault. None takes any of 64 bits; those from 2**63 up wrap to negative int64.
       repeated_indices: What an index that occurs twice in a row means.
+      weighted_labels: Whether a first word with a colon is XGBoost's `LABEL:WEIGHT`, and not a pair.
     """
 
     max_index: int | None = limits.MAX_INDEX
     repeated_indices: str = attrs.field(default="error", validator=attrs.validators.in_(("error", "sum", "last")))
+    weighted_labels: bool = False
 
 
 class _Cursor(NamedTuple):
@@ -107,6 +109,7 @@ def label_faults(rows: Rows) -> Fault:
     """The first row that does not have exactly one label."""
     several = rows.label_counts > 1
     checks = {
+        f"the row has no label; {grammar.MAY_BE_WEIGHTED}": (rows.label_counts < 1) & (rows.row_lengths > 1),
         "the row has no label": rows.label_counts < 1,
         "the row has several labels; if that is meant, use `task=multilabel`": several & (rows.row_lengths > 0),
         f"{grammar.LOOKS_LIKE_CSV}; if these are lists of labels, use `task=multilabel`": several,
@@ -115,6 +118,8 @@ def label_faults(rows: Rows) -> Fault:
 
 
 def _decode(lines: tf.Tensor, line_numbers: tf.Tensor, options: DecodeOptions) -> tuple[Rows, Fault]:
+    if options.weighted_labels:
+        lines = tf.strings.regex_replace(lines, grammar.WEIGHTED_LABEL, r"\1 cost:\2\3", replace_global=False)
     rows, fault = parsing.parse(lines, line_numbers, options.max_index)
     rows, fault = parsing.tidy(rows, fault, options.max_index, options.repeated_indices)
     for part in rows:

@@ -1,14 +1,15 @@
-"""A client's file as text: in a graph, for TFF's worker, or in this process. First bytes tell an archive."""
+"""A client's files as text: in this process, or in a graph for TFF's own runtimes. First bytes tell an archive."""
 
 import bz2
 import contextlib
+import functools
 import gzip
 import lzma
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -30,6 +31,21 @@ _UNREADABLE = "the file is missing or cannot be read"
 _NOT_IN_GRAPH = (
     "a TFF worker cannot unpack bzip2 or xz; unpack the file, repack it with gzip, or use `runtime=embedded`"
 )
+
+# Where the side files of `x.svm.gz` may be, as (what to replace at its end, with what): `x.svm.gz.query`,
+# `x.svm.query`, `x.svm.query.gz` and `x.query`. The first that exists holds.
+_PACKING = r"(\.gz|\.bz2|\.xz|)$"
+_SIDE_NAMES = [(_PACKING, r"\1{}"), (_PACKING, "{}"), (_PACKING, r"{}\1"), (r"\.[^./]*" + _PACKING, "{}")]
+_SIDE_ENDINGS = [".query", ".group"], [".weight"]
+
+
+class Texts(NamedTuple):
+    """What `packing.pack_client` takes: each is bytes, or a string tensor."""
+
+    contents: Any
+    cause: Any  # Why the client cannot be read, or "".
+    groups: Any  # The text of its `.query` or `.group` file, or "".
+    weights: Any  # The text of its `.weight` file, or "".
 
 
 class _Unreadable(errors.DataError):
@@ -53,6 +69,59 @@ def open_stream(path: str) -> Iterator[BinaryIO]:
             if getattr(error, "errno", None):  # From the system, not from a decompressor.
                 raise
             raise _Unreadable(path, _DAMAGED) from None
+
+
+def side_files(path: str) -> tuple[str | None, ...]:
+    """The paths of the file of query sizes and of the file of weights that go with `path`; None where there is none."""
+    return tuple(next(filter(os.path.lexists, side_file_names(path, endings)), None) for endings in _SIDE_ENDINGS)
+
+
+def side_file_names(path: str, endings: list[str]) -> list[str]:
+    """The paths that a side file of `path` with one of these endings may have."""
+    names = (re.sub(old, new.format(ending), path, count=1) for old, new in _SIDE_NAMES for ending in endings)
+    return [name for name in dict.fromkeys(names) if name != path]
+
+
+def client_files(path: str) -> list[str]:
+    """Every file that `read_client` opens."""
+    return [path, *filter(None, side_files(path))]
+
+
+def version(path: str) -> tuple[object, ...] | None:
+    """A value that changes when any of a client's files does. It opens none of them."""
+    try:
+        found = _files_while(path, os.stat(path.rpartition("/")[0] + "/." if "/" in path else ".").st_mtime_ns)
+        return tuple([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, found)])
+    except OSError:
+        return None
+
+
+@functools.lru_cache(maxsize=2**17)
+def _files_while(path: str, folder_mtime: int) -> list[str]:
+    """Every round asks for its clients' versions, and looking for side files costs more than a small client's step."""
+    return client_files(path)
+
+
+def read_client(path: str) -> Texts:
+    """A client's text and that of its side files, read in this process."""
+    contents, cause = read_in_process(path)
+    sides = [read_in_process(side) if side else (b"", "") for side in side_files(path)]
+    cause = cause or next((f"its side file: {why}" for _, why in sides if why), "")
+    return Texts(contents, cause.encode(), *(text for text, _ in sides))
+
+
+def read_client_in_graph(path: tf.Tensor) -> Texts:
+    """`read_client` in TensorFlow ops. They cannot unpack a side file, or tell an unreadable one from none."""
+    contents, fault = read_file(path)
+    read = tf.autograph.experimental.do_not_convert(lambda name: tf.io.read_file(name))
+
+    def first_of(endings: list[str]) -> tf.Tensor:
+        rules = [(old, new.format(ending)) for old, new in _SIDE_NAMES for ending in endings]
+        names = tf.stack([tf.strings.regex_replace(path, *rule, replace_global=False) for rule in rules])
+        names = tf.gather_nd(names, tf.where(tf.not_equal(names, path)))
+        return _first(tf.data.Dataset.from_tensor_slices(names).map(read).ignore_errors(), "")
+
+    return Texts(contents, fault.cause, *map(first_of, _SIDE_ENDINGS))
 
 
 def read_in_process(path: str) -> tuple[bytes, str]:

@@ -24,6 +24,11 @@ _LABELS = rf"(?:{NUMBER}|{_WHOLE}(?:{SPACE}*,{SPACE}*{_WHOLE})+)"
 _SHORT_INDEX = rf"\d{{1,{INT64_DIGITS}}}"
 _SHORT_NUMBER = r"[+-]?(?:\d(?:\.\d{0,20})?(?:[eE][+-]?\d{1,3})?|\d{1,12}(?:\.\d{0,17})?)"
 
+# XGBoost's first word, and SVM-light's special pairs. The groups are what stays, and the weight.
+WEIGHTED_LABEL = rf"^({SPACE}*{_LABELS}):({NUMBER})(\s|#|$|\xa0)"
+COST = rf"^([^#]*?(?:^|{SPACE}))cost:[ \t]*([^\s#]*)"
+SLACK_ID = rf"^([^#]*?(?:^|{SPACE}))sid:[ \t]*\d+"
+
 _PLAIN_LABELS = rf"{_SHORT_NUMBER}|\d{{1,9}}(?:,\d{{1,9}})+"
 _PLAIN_PAIRS = rf"(?:[ \t]+{_SHORT_INDEX}:{_SHORT_NUMBER})*\s*"
 
@@ -33,7 +38,21 @@ PLAIN_BUT_FOR_QID = rf"(?:{_PLAIN_LABELS})?(?:[ \t]+{QID})?{_PLAIN_PAIRS}"
 
 NOT_FINITE = "a value is not a finite number within the range of float32"
 LABEL_NOT_FINITE = "the label is not a finite number within the range of float32"
-LOOKS_LIKE_CSV = "this looks like CSV, not svmlight (label index:value index:value ...)"
+BAD_WEIGHT = "the row's weight is not a number of 0 or more within the range of float32"
+MAY_BE_WEIGHTED = "if rows begin with LABEL:WEIGHT, use `weighted_labels`"
+_NOT_SVMLIGHT = "not svmlight (label index:value index:value ...)"
+LOOKS_LIKE_CSV = f"this looks like CSV, {_NOT_SVMLIGHT}"
+
+# (pattern, cause) for an invalid line as it was written, less its comment. These come before `diagnoses`.
+OTHER_FORMATS = [
+    (rf"\s*{_LABELS}:{NUMBER}\s+qid:.*", f"a qid stands straight after the label; {MAY_BE_WEIGHTED}"),
+    (rf"(?:\s*{NUMBER})?(?:\s+\d+:\d+:{NUMBER})+\s*", f"this looks like libffm (field:index:value), {_NOT_SVMLIGHT}"),
+    (r"(?:[^|\x00]*\s[^|\s]*)?\|.*", f"this looks like Vowpal Wabbit's format (label |names), {_NOT_SVMLIGHT}"),
+    (r"\s*__label__.*", f"this looks like fastText's format, {_NOT_SVMLIGHT}"),
+    (r"\s*(?i:@relation)\s.*", f"this looks like Weka's ARFF, {_NOT_SVMLIGHT}"),
+    (r'\s*[\[{]\s*["{].*', f"this looks like JSON, {_NOT_SVMLIGHT}"),
+    (r"\s*[^:\s\x00][^:\x00]*\t[^:\s][^:]*", f"this looks like a dense tab-separated table, {_NOT_SVMLIGHT}"),
+]
 
 
 def index_too_high(max_index: int | None) -> str:
@@ -58,13 +77,16 @@ def diagnoses(max_index: int | None) -> list[tuple[str, str]]:
         (rf"{text}[\r\n]{text}", "one example holds several lines"),
         (r"[^:\x00-\x08]*[,;][^:\x00-\x08]*", LOOKS_LIKE_CSV),
         (rf"[\"']{text}", "the line begins with a quotation mark, not a label; save the file as plain text"),
+        (rf"#?(?:cost|sid):{text}", "a row has one weight at most, and one sid, which is a whole number"),
         (rf"#?qid:{text}", "a qid needs a value without colons, and stands once, straight after the label"),
         (rf"#?\d+:[^\s,;]*[,;]{text}", "a value holds a comma or semicolon; write 0.5, with spaces between pairs"),
         (rf"#?\d+:{not_finite}", NOT_FINITE),
         (rf"#?\d+:(?:\s|[^\s:]*:){text}", "an index:value pair has no value, or no space after it"),
         (rf"#?\d+:{NUMBER}{SPACE}{text}", index_too_high(max_index)),
         (rf"#?\d+:{text}", "a value is not a number"),
+        (rf"{_LABELS}:{NUMBER}\s{text}", f"an index is not a whole number of 0 or more; {MAY_BE_WEIGHTED}"),
         (rf"#?[^\s:,]*:{text}", "an index is not a whole number of 0 or more"),
+        (rf"#(?:{NUMBER}\s+)+", "expected an index:value pair; svmlight is not a dense table of numbers"),
         (rf"#{text}", "expected an index:value pair"),
         (not_finite, LABEL_NOT_FINITE),
         (rf"\S*,{text}", "a list of labels must be whole numbers with commas between them, and a space after it"),

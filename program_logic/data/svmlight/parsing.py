@@ -20,6 +20,7 @@ class _Checked(NamedTuple):
     qids: tf.Tensor
     comments: tf.Tensor
     lines: tf.Tensor
+    weights: tf.Tensor
 
 
 def parse(lines: tf.Tensor, line_numbers: tf.Tensor, max_index: int | None) -> tuple[Rows, Fault]:
@@ -28,7 +29,7 @@ def parse(lines: tf.Tensor, line_numbers: tf.Tensor, max_index: int | None) -> t
 
     def as_they_are() -> tuple[_Checked, Fault]:
         absent = tf.fill(tf.shape(lines), "")
-        return _Checked(lines, absent, absent, line_numbers), no_fault()
+        return _Checked(lines, absent, absent, line_numbers, tf.ones_like(line_numbers, tf.float32)), no_fault()
 
     checked, fault = tf.cond(
         tf.reduce_all(short & tf.strings.regex_full_match(lines, grammar.PLAIN_LINE)),
@@ -45,6 +46,12 @@ def _take_apart(
     replace, length = tf.strings.regex_replace, tf.strings.length
     words = replace(lines, r"#\C*", "")
     comments = tf.strings.strip(tf.strings.substr(lines + " ", length(words) + 1, _all(lines, -1)))
+    written = words
+    words, weights = tf.cond(
+        tf.reduce_any(tf.strings.regex_full_match(words, r"\C*(?:cost|sid):\C*")),
+        lambda: _take_weights(words),
+        lambda: (words, tf.ones_like(line_numbers, tf.float32)),
+    )
     numbers = replace(words, grammar.QID, "", replace_global=False)
     qid_lengths = tf.maximum(length(words) - length(numbers) - len("qid:"), 0)
     qids = tf.strings.substr(replace(words, "^[^q:]*(?:qid:)?", "", replace_global=False), _all(lines, 0), qid_lengths)
@@ -62,24 +69,37 @@ def _take_apart(
 
     first = tf.where(~valid)[:1]
     bad = tf.gather_nd(unusual, first)
-    cause = _diagnose(tf.gather_nd(spaced, first), max_index)
+    cause = _diagnose(tf.gather(written, bad), tf.gather_nd(spaced, first), max_index)
     cause = tf.where(tf.gather_nd(short, bad), cause, limits.LINE_TOO_LONG)
     fault = Fault(tf.reduce_sum(tf.gather(line_numbers, bad)), tf.strings.reduce_join(cause))
 
     count = tf.minimum(tf.shape(lines, tf.int64), tf.reduce_min(bad))
     start = tf.zeros_like(count)
-    return _Checked(*(tf.slice(part, start, count) for part in (numbers, qids, comments, line_numbers))), fault
+    return _Checked(*(tf.slice(part, start, count) for part in (numbers, qids, comments, line_numbers, weights))), fault
+
+
+def _take_weights(words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Lines without `cost:` and `sid:`, and each one's cost: 1 if it has none, and -1 if that is no number."""
+    replace, matches = tf.strings.regex_replace, tf.strings.regex_full_match
+    any_cost = grammar.COST + r"\C*"
+    cost = tf.where(matches(words, any_cost), replace(words, any_cost, r"\2"), "1")
+    cost = replace(cost, grammar.SURPLUS_DECIMALS, r"\1")
+    valid = matches(cost, grammar.NUMBER) & ~matches(cost, grammar.HAS_LONG_NUMBER)
+    for pattern in grammar.COST, grammar.SLACK_ID:
+        words = replace(words, pattern, r"\1", replace_global=False)
+    return words, tf.strings.to_number(tf.where(valid, cost, "-1"))
 
 
 def _all(lines: tf.Tensor, value: int) -> tf.Tensor:
     return tf.fill(tf.shape(lines), value)
 
 
-def _diagnose(invalid: tf.Tensor, max_index: int | None) -> tf.Tensor:
-    patterns, causes = zip(*grammar.diagnoses(max_index), strict=True)
+def _diagnose(written: tf.Tensor, invalid: tf.Tensor, max_index: int | None) -> tf.Tensor:
     rest = tf.strings.regex_replace(invalid, f"^{grammar.valid_words(max_index)}", "#", replace_global=False)
-    matches = tf.stack([tf.strings.regex_full_match(rest, pattern) for pattern in patterns], axis=-1)
-    return tf.gather(tf.constant(causes), tf.argmax(matches, axis=-1))
+    rules = [(tf.reshape(written, [-1]), *rule) for rule in grammar.OTHER_FORMATS]
+    rules += [(rest, *rule) for rule in grammar.diagnoses(max_index)]
+    matches = tf.stack([tf.strings.regex_full_match(text, pattern) for text, pattern, _ in rules], axis=-1)
+    return tf.gather([cause for *_, cause in rules], tf.argmax(matches, axis=-1))
 
 
 def _convert(checked: _Checked, wide: bool) -> Rows:
@@ -113,6 +133,7 @@ def _convert(checked: _Checked, wide: bool) -> Rows:
         qids=checked.qids,
         comments=checked.comments,
         lines=checked.lines,
+        weights=checked.weights,
     )
 
 
@@ -145,6 +166,7 @@ def tidy(rows: Rows, fault: Fault, max_index: int | None, repeated_indices: str)
         tf.reduce_max(sizes) <= _LARGEST,
         tf.reduce_max(tf.abs(rows.labels)) <= _LARGEST,
         tf.reduce_max(rows.label_counts) <= 1,
+        ~tf.reduce_any(_bad_weights(rows)),
         *([] if max_index is None else [tf.reduce_max(rows.indices) <= max_index]),
     ]
     return tf.cond(
@@ -175,10 +197,17 @@ def _mend(
         # A row of nothing but whole numbers may be a list of labels, unless some of them are the same.
         ((times > 1) & tf.equal(tf.gather(rows.row_lengths, distinct_rows), 0), distinct_rows, grammar.LOOKS_LIKE_CSV),
         (~tf.math.is_finite(values), pair_rows, grammar.NOT_FINITE),
+        (_bad_weights(rows), tf.range(count), grammar.BAD_WEIGHT),
     ]
     if max_index is not None:
         checks.append((indices > max_index, pair_rows, grammar.index_too_high(max_index)))
     if repeated_indices == "error":
+        # A row of a file with LABEL:WEIGHT has no label, and its first pair is the one out of place.
+        first_pairs = tf.gather(tf.cumsum(rows.row_lengths, exclusive=True), pair_rows)
+        unlabelled = tf.gather(rows.label_counts < 1, pair_rows) & tf.equal(
+            indices, tf.gather(rows.indices, first_pairs)
+        )
+        checks.append((repeats & unlabelled, pair_rows, f"{_REPEATED}; {grammar.MAY_BE_WEIGHTED}"))
         checks.append((repeats, pair_rows, _REPEATED))
     fault = first_fault(fault, *(fault_where(bad, tf.gather(rows.lines, at), cause) for bad, at, cause in checks))
 
@@ -195,7 +224,12 @@ def _mend(
         qids=tf.gather(rows.qids, kept_rows),
         comments=tf.gather(rows.comments, kept_rows),
         lines=tf.gather(rows.lines, kept_rows),
+        weights=tf.gather(rows.weights, kept_rows),
     ), fault
+
+
+def _bad_weights(rows: Rows) -> tf.Tensor:
+    return (rows.weights < 0) | (rows.weights > _LARGEST)
 
 
 def _sort(rows: Rows, pair_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -35,7 +35,9 @@ def from_lines(features: Features, lines: tf.Tensor) -> Examples:
     max_index = None
     if not features.hash_buckets:
         lines, max_index = _without_long_indices(lines), 10**grammar.INT64_DIGITS
-    rows, fault = decoding.decode_lines(lines, decoding.DecodeOptions(max_index, features.repeated_indices))
+    rows, fault = decoding.decode_lines(
+        lines, decoding.DecodeOptions(max_index, features.repeated_indices, features.weighted_labels)
+    )
     values, field_fault = features.read_fields(rows.qids, rows.comments, rows.lines)
     return Examples(
         Entries(rows.indices, rows.values, rows.row_lengths), values, rows.lines, first_fault(fault, field_fault)
@@ -124,6 +126,6 @@ def _tidy(given: Entries, lines: tf.Tensor, fault: Fault, repeated_indices: str)
     absent = tf.fill(tf.shape(lines), "")
     numbers = tf.where(tf.math.is_nan(given.values), float("inf"), given.values)  # Text never decodes to NaN.
     no_labels = tf.zeros([0], tf.float64), tf.zeros_like(given.lengths)
-    rows = Rows(given.keys, numbers, given.lengths, *no_labels, absent, absent, lines)
+    rows = Rows(given.keys, numbers, given.lengths, *no_labels, absent, absent, lines, tf.ones_like(lines, tf.float32))
     rows, fault = parsing.tidy(rows, fault, None, repeated_indices)
     return Entries(rows.indices, rows.values, rows.row_lengths), fault

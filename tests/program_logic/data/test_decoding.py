@@ -56,6 +56,7 @@ SAME = {
     "unsorted": b"2 12:4 1:.25\n-3 5:1\n",
     "written zeros": b"2 0:0 1:0.25 6:-0.0 12:4\n-3 5:1 6:1e-99\n",
     "qids": b"2 qid:18014398509481985 1:0.25 12:4\n-3 qid:boots 5:1\n",
+    "svm-light's pairs": b"2 sid:4 qid:1 cost:2 1:0.25 12:4\n-3 5:1 cost:0.5 # cost:x\n",
     "count header": b"\xef\xbb\xbf2 13 4\r\n2 1:0.25 12:4\r\n-3 5:1\r\n",
 }
 
@@ -84,6 +85,20 @@ def test_rows_may_lack_features_and_have_any_number_of_labels(text, expected):
     assert examples(text) == expected
 
 
+def test_a_row_weighs_its_cost_or_what_follows_its_label():
+    assert decode(b"1 cost:2.5 qid:7 1:1 # x\n0 2:1 # cost:9\n1 qid:cost 3:1 cost:0\n").weights == [2.5, 1, 0]
+    text = b"1:3 1:0.5\r\n-1:1e-1 qid:4 2:1\n0 3:1\n0,2:4#x\n2:0.5"
+    assert decode(text, weighted_labels=True).weights == pytest.approx([3, 0.1, 1, 4, 0.5])
+    assert examples(text, weighted_labels=True) == [
+        ([1], [(1, 0.5)]),
+        ([-1], [(2, 1)]),
+        ([0], [(3, 1)]),
+        ([0, 2], []),
+        ([2], []),
+    ]
+    assert "weight is not" in fault_in(b"1:-2 3:1", weighted_labels=True)[1]
+
+
 def test_qids_comments_and_line_numbers_are_kept_exactly():
     long_qid = b"0." + b"1" * 40
     rows = decode(b"# title\r\n1 qid:007 1:1 #a = b\xe9 \r\n\r\n0 2:1\r\nqid: " + long_qid + b" 3:1 # qid:9 # x\r\n")
@@ -102,8 +117,8 @@ def test_qids_comments_and_line_numbers_are_kept_exactly():
         (b"1 0.5 0.25", "expected an index:value pair"),
         (b"1 4:1 5:", "has no value"),
         (b"1 4: 5:1", "has no value"),
-        (b"1 4:1 4:2", "--repeated_indices"),
-        (b"1 4:0 9:1 4:0", "--repeated_indices"),
+        (b"1 4:1 4:2", "`repeated_indices"),
+        (b"1 4:0 9:1 4:0", "`repeated_indices"),
         (b"1 4:NaN", "not a finite number"),
         (b"1 4:-inf", "not a finite number"),
         (b"1 4:4e38", "range of float32"),
@@ -112,13 +127,32 @@ def test_qids_comments_and_line_numbers_are_kept_exactly():
         (b"1 -4:1", "index is not a whole number"),
         (b"1 4.5:1", "index is not a whole number"),
         (b"1 :4", "index is not a whole number"),
-        (b"1 %d:1" % (limits.MAX_INDEX + 1), "--hash_buckets"),
-        (b"1 " + b"9" * 25 + b":1", "--hash_buckets"),
+        (b"1 %d:1" % (limits.MAX_INDEX + 1), "`hash_buckets"),
+        (b"1 " + b"9" * 25 + b":1", "`hash_buckets"),
         (b"1 4:" + b"1" * 32, "limit of 31 characters"),
         (b"private 4:1", "label is not a number"),
         (b"0,5.5 4:1", "list of labels must be whole numbers"),
         (b"5.1,3.5,1", "CSV"),
         (b"5;3;1", "CSV"),
+        (b"1 0:3:1 1:7:0.5", "libffm"),
+        (b"1 |f private:2", "Vowpal Wabbit"),
+        (b"1 2.0 private|f a b", "Vowpal Wabbit"),
+        (b"| a:1", "Vowpal Wabbit"),
+        (b"1\t0.5\t2\t7", "tab-separated"),
+        (b"private\theight\r", "tab-separated"),
+        (b"1 0.5 2 7", "dense table"),
+        (b"__label__private words", "fastText"),
+        (b"@RELATION private", "ARFF"),
+        (b'{"private": 1}', "JSON"),
+        (b"-1:3 4:1", "`weighted_labels`"),
+        (b"0.5:3 4:1", "`weighted_labels`"),
+        (b"0,2:3 4:1", "`weighted_labels`"),
+        (b"1:3 1:0.5", "`weighted_labels`"),
+        (b"1:3 qid:1 4:1", "`weighted_labels`"),
+        (b"1 cost:-1 4:1", "weight is not a number"),
+        (b"1 cost:private 4:1", "weight is not a number"),
+        (b"1 cost:1e39 4:1", "weight is not a number"),
+        (b"1 cost:1 cost:2 4:1", "one weight at most"),
         (b"0,0,7,1", "CSV"),
         (b"private,height,width", "CSV"),
         (b"1 4:1,5", "comma"),

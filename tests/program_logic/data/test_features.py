@@ -81,7 +81,7 @@ def test_high_indices_can_be_ignored():
     "settings", [{"hash_buckets": 0}, {"num_features": 2**40}, {"hash_buckets": 8, "num_features": 8}]
 )
 def test_impossible_widths_are_refused(settings):
-    with pytest.raises(errors.UserError, match="--hash_buckets"):
+    with pytest.raises(errors.UserError, match="`hash_buckets"):
         Features(**settings)
 
 

@@ -63,7 +63,7 @@ def test_a_file_reads_like_its_lines(pack, tmp_path):
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("1 1:1\n1 10:1\n", "c.svm:2: an index is above 9.*--num_features"),
+        ("1 1:1\n1 10:1\n", "c.svm:2: an index is above 9.*`num_features"),
         ("1 1:1\n 1:1 2:1\n", "c.svm:2: the row has no label"),
         ("1,2 1:1\n", "c.svm:1: the row has several labels"),
         ("1,2,3\n", "c.svm:1: this looks like CSV"),
