@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import shutil
 import sys
 import time
@@ -11,17 +12,27 @@ from typing import Any
 import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from program_logic.models import metric_names
+from program_logic.models.metrics import names
 
 log = logging.getLogger("fedlight")
 
-_HEADLINE = ("loss", *metric_names.TITLES, "epsilon")
 _BAR = "Round {n_fmt}/{total_fmt} |{bar}| {desc}"
 
 
 def headline(metrics: Mapping[str, Any]) -> str:
     """The main metrics, such as "loss 0.3251, accuracy 0.85"."""
-    return ", ".join(f"{name} {metrics[name]:.4g}" for name in _HEADLINE if metrics.get(name) is not None)
+    main = names.headline(metrics)
+    shown = ("loss", *([main.metric] if main else []), "epsilon")
+    return ", ".join(f"{name} {metrics[name]:.4g}" for name in shown if metrics.get(name) is not None)
+
+
+def result(evaluation: Mapping[str, Any], rows: str = "the test clients") -> str:
+    """An evaluation's headline in a sentence, after a warning if it does not beat the baseline."""
+    main = names.headline(evaluation)
+    if main is None:
+        return f"On {rows}: {headline(evaluation)}."
+    doubtful = main.verdict != "better" and not math.isnan(main.baseline)
+    return f"The model is {main.verdict} than a constant answer. " * doubtful + f"On {rows}: {main}."
 
 
 class Progress:
@@ -54,8 +65,7 @@ class Progress:
             self._bar.set_description_str(status)
 
     def evaluated(self, round_number: int, metrics: Mapping[str, Any]) -> None:
-        scores = {name: value for name, value in metrics.items() if name != "loss"}
-        self._test = f"test {headline(scores).partition(',')[0] or headline(metrics)}"
+        self._test = f"test {headline(metrics).rpartition(', ')[2]}"
 
 
 @contextlib.contextmanager

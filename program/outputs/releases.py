@@ -14,6 +14,7 @@ import tensorflow_federated as tff
 from program.outputs import durable
 from program.outputs.metric_files import MetricFile, Row
 from program_logic import training
+from program_logic.training_rounds import materialize
 
 _NUMBERS = (float, int, np.number)
 _SECONDS_BETWEEN_WRITES = 1.0
@@ -44,7 +45,7 @@ class MetricsManager(tff.program.ReleaseManager[Mapping[str, Any], int]):
         if key <= self._last_round:
             self.rewind(key - 1)
         self._last_round = key
-        row = _numbers(value)
+        row = _numbers(await materialize(value))
         for file in self._files:
             file.add(key, row)
         if (now := time.monotonic()) > self._next_write:
@@ -82,7 +83,7 @@ class ModelManager(tff.program.ReleaseManager[Any, str]):
         target = self.final_dir if key == training.FINAL_MODEL_KEY else self.periodic_dir / key
         durable.make_folder(target.parent)
         with durable.replacing_folder(target) as folder:
-            self.export(folder, value)
+            self.export(folder, await materialize(value))
 
 
 @attrs.frozen

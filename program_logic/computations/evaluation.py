@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -10,9 +11,11 @@ import tensorflow_federated as tff
 from program_logic.computations import clients, fed_avg
 from program_logic.data import packing, segments, site_rows
 from program_logic.data import source as source_lib
-from program_logic.models import metrics
 from program_logic.models import model as model_lib
+from program_logic.models.metrics import evidence, scores
 from program_logic.training_rounds import materialize
+
+_LOGITS_AT_ONCE = 2**22  # Scoring takes about 60 bytes a logit.
 
 
 class EvaluationState(NamedTuple):
@@ -21,9 +24,39 @@ class EvaluationState(NamedTuple):
 
 
 def score_site(model: model_lib.Model, weights: model_lib.Weights, data: packing.Clients, usable: tf.Tensor) -> Any:
-    """The metrics' sums over the `usable` clients."""
-    rows = site_rows.site_rows(data, usable)
+    """The scores' sums over the `usable` clients."""
 
+    def sums(rows: site_rows.SiteRows) -> scores.Sums:
+        return scores.partial_sums(model.task, _scored(model, weights, rows), tf.size(usable))
+
+    total = scores.site_sums(model.task, sum_over_slices(model, site_rows.site_rows(data, usable), sums))
+    return collections.OrderedDict(total, skipped_clients=tf.reduce_sum(tf.cast(~usable, tf.int64)))
+
+
+def sum_over_slices(
+    model: model_lib.Model, rows: site_rows.SiteRows, sums: Callable[[site_rows.SiteRows], scores.Sums]
+) -> scores.Sums:
+    """`sums(rows)`, added up over slices whose logits fit in memory however many classes there are."""
+    if model.task.outputs == 1:  # Also ranking, whose queries must stay whole.
+        return sums(rows)
+    count, most_labels = tf.size(rows.client), tf.reduce_max(tf.concat([[1], rows.label_count], 0))
+    step = tf.maximum(_LOGITS_AT_ONCE // model.task.outputs // (1 + most_labels // 16), 1)
+    of_slice = tf.function(lambda at: sums(take(rows, tf.range(at, tf.minimum(at + step, count)))), autograph=False)
+    return tf.while_loop(
+        lambda at, _: at < count,
+        lambda at, total: (at + step, tf.nest.map_structure(tf.add, total, of_slice(at))),
+        (step, of_slice(tf.constant(0))),
+        parallel_iterations=1,
+    )[1]
+
+
+def take(rows: site_rows.SiteRows, places: tf.Tensor) -> site_rows.SiteRows:
+    """The rows at `places`."""
+    by_row = {name: part for name, part in rows._asdict().items() if name not in ("clients", "columns")}
+    return rows._replace(**{name: tf.gather(part, places) for name, part in by_row.items()})
+
+
+def _scored(model: model_lib.Model, weights: model_lib.Weights, rows: site_rows.SiteRows) -> scores.Scored:
     def add_block(block: site_rows.Block, blocks: tf.Tensor) -> tf.Tensor:
         columns = tf.gather(rows.columns, block.positions)
         return segments.append(blocks, model.logits(weights, block.row_count, block.rows, columns, block.values))
@@ -33,8 +66,7 @@ def score_site(model: model_lib.Model, weights: model_lib.Weights, data: packing
     most = 1 if model.task.single_label else tf.maximum(tf.reduce_max(rows.label_count), 1)
     flat = tf.pad(rows.flat_labels(), [[0, 1]])
     labels = site_rows.padded_labels(flat, tf.cumsum(rows.label_count, exclusive=True), rows.label_count, most)
-    sums = metrics.sums(model.task, metrics.Scored(logits, labels, rows.query, rows.client))
-    return collections.OrderedDict(sums, skipped_clients=tf.reduce_sum(tf.cast(~usable, tf.int64)))
+    return scores.Scored(logits, labels, rows.query, rows.client, tf.ones_like(rows.client, tf.float64))
 
 
 class _Steps:
@@ -55,13 +87,13 @@ class _Steps:
 
         @tff.tensorflow.computation(score.type_signature.result)
         def finish(sums: Any) -> Any:
-            return collections.OrderedDict(metrics.finish(model.task, sums), skipped_clients=sums["skipped_clients"])
+            return collections.OrderedDict(scores.finish(model.task, sums), skipped_clients=sums["skipped_clients"])
 
         self.sum_up, self.finish, self.sums_type = sum_up, finish, score.type_signature.result
 
 
 class Evaluator:
-    """Scores weights on a population. `await evaluator(weights)` gives `metrics.finish`'s result, by name.
+    """Scores weights on a population. `await evaluator(weights)` gives `evidence.assess`'s result, by name.
 
     Args:
       model: The model that the weights belong to.
@@ -78,16 +110,16 @@ class Evaluator:
         loader: clients.ClientLoader | None = None,
         skip_bad_clients: bool = False,
     ) -> None:
-        self._source = source
+        self._task, self._source = model.task, source
         # Traced at the first evaluation, so that it does not hold up the first round.
         self._steps = functools.cache(lambda: _Steps(model, loader, skip_bad_clients))
 
     async def __call__(self, weights: model_lib.Weights) -> dict[str, Any]:
-        total = None
+        total: Any = None
         for group in self._source.everyone():
             sums = await materialize(self._steps().sum_up(weights, group))
             total = sums if total is None else _add(total, sums)
-        return dict(await materialize(self._steps().finish(total)))
+        return evidence.assess(self._task, total) | {"skipped_clients": total["skipped_clients"]}
 
 
 def build_evaluation(

@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from keras.src import backend as keras_backend
+from tensorflow.python.eager import context as eager_context
 
 from program_logic import errors
 
@@ -56,10 +59,10 @@ class KerasHead:
 
 
 def _build(head_fn: HeadFn, units: int, outputs: int, seed: int) -> "tf.keras.Model":
-    tf.keras.utils.set_random_seed(seed)
     try:
-        model = head_fn(units, outputs)
-        shape = model(tf.ones([2, units]), training=False).shape
+        with _seeded(seed):
+            model = head_fn(units, outputs)
+            shape = model(tf.ones([2, units]), training=False).shape
     except Exception as error:
         raise errors.UserError(f"The model function failed when called as fn({units}, {outputs}): {error}") from error
     if not isinstance(model, tf.keras.layers.Layer) or shape != (2, outputs):
@@ -68,6 +71,25 @@ def _build(head_fn: HeadFn, units: int, outputs: int, seed: int) -> "tf.keras.Mo
             f"but its result gives {shape.as_list()} for 2 rows."
         )
     return model
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seeds the global generators that a user's function may draw from, and then puts them back as they were."""
+    # Neither TensorFlow nor Keras has a public way to read or restore its generator.
+    context, keras_seeds = eager_context.context(), keras_backend._SEED_GENERATOR
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with (
+        _replaced(context, "_seed", None),
+        _replaced(context, "_rng", None),
+        _replaced(keras_seeds, "generator", None),
+    ):
+        tf.keras.utils.set_random_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def _leaves(value: object) -> list[object]:

@@ -12,7 +12,7 @@ import jinja2
 import numpy as np
 
 from program.outputs.report import charts, tables
-from program_logic.models import metric_names
+from program_logic.models.metrics import names
 from program_logic.models.model import Model, Weights
 
 # All that the page may draw on from the training metrics of a private run.
@@ -43,21 +43,36 @@ def write_report(
     train, test = (_read_columns(pathlib.Path(metrics_dir, name)) for name in ("train.csv", "test.csv"))
     if privacy:
         train = {name: train[name] for name in _PRIVATE_COLUMNS if name in train}
-    labels = [f"{label:.15g}" for label in model.spec.labels]
-    page = _template().render(
-        spec=model.spec,
-        labels=labels,
+    _write(
+        path,
+        "run.html.jinja",
+        command,
+        model=model,
         privacy=privacy,
-        command=_as_typed(command),
         train=train,
         test=test,
         retried=[(int(train["round"][i]), int(train["retries"][i])) for i in np.flatnonzero(train.get("retries", 0))],
         evaluation=evaluation or {},
-        titles={name: title for name, title in metric_names.TITLES.items() if name in (evaluation or ())},
-        strongest=_strongest_features(model, weights, labels),
+        strongest=_strongest_features(model, weights, _labels(model)),
     )
+
+
+def _write(path: str | os.PathLike[str], template: str, command: Sequence[str], **values: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(pathlib.Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(charts=charts, tables=tables, names=names, labels_of=_labels)
+    environment.filters.update(number=_number, count="{:,.0f}".format)
+    page = environment.get_template(template).render(command=_as_typed(command), **values)
     # A file name that is not UTF-8 reaches the command as surrogates.
     pathlib.Path(path).write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _labels(model: Model) -> list[str]:
+    return [f"{label:.15g}" for label in model.spec.labels]
 
 
 def _read_columns(path: pathlib.Path) -> dict[str, np.ndarray]:
@@ -83,18 +98,6 @@ def _strongest_features(model: Model, weights: Weights, labels: list[str]) -> di
 def _as_typed(command: Sequence[str]) -> str:
     """Quoted for a shell, with a line for each flag."""
     return "".join((" \\\n  " if word.startswith("--") else " ") + shlex.quote(word) for word in command).lstrip()
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(pathlib.Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(charts=charts, tables=tables)
-    environment.filters.update(number=_number, count="{:,.0f}".format)
-    return environment.get_template("page.html.jinja")
 
 
 def _number(value: float, form: str = "#.4g") -> str:

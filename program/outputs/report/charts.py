@@ -20,8 +20,32 @@ def curves(y_title: str, *named: tuple[str, Mapping[str, np.ndarray], str]) -> M
     if not lines:
         return None
     last_round = max(points[-1][0] for points in lines.values())
+    return _lines(lines, "round", y_title, xrange=(0, max(last_round, 4)))
+
+
+def by_threshold(table: np.ndarray) -> Markup | None:
+    """Precision and recall against the threshold, from rows of (threshold, precision, recall)."""
+    lines = {"precision": table[:, [0, 1]].tolist(), "recall": table[:, [0, 2]].tolist()}
+    return _lines(lines, "threshold", "share", xrange=(0, _ceiling(table[:, 0])), range=(0, 1)) if len(table) else None
+
+
+def calibration(table: np.ndarray) -> Markup | None:
+    """The observed share against the mean score, from rows that begin with the latter, and the diagonal."""
+    if not len(table):
+        return None
+    top = _ceiling(table[:, :2])
+    lines = {"model": table[:, :2].tolist(), "ideal": [(0, 0), (top, top)]}
+    return _lines(lines, "mean score", "share that is positive", xrange=(0, top), range=(0, top))
+
+
+def _ceiling(shares: np.ndarray) -> float:
+    """A round end for an axis, so that a rare class's small scores fill it."""
+    return next((end for end in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5) if shares.max() <= end), 1.0)
+
+
+def _lines(lines: Mapping[str, list], x_title: str, y_title: str, **ranges: tuple[float, float]) -> Markup:
     legend = {"show_legend": len(lines) > 1, "legend_at_bottom": True, "legend_at_bottom_columns": len(lines)}
-    chart = pygal.XY(_config("round", y_title), xrange=(0, max(last_round, 4)), **legend)
+    chart = pygal.XY(_config(x_title, y_title), **ranges, **legend)
     for name, points in lines.items():
         chart.add(name, points, show_dots=len(points) <= _MAX_DOTS)
     return _inline(chart)

@@ -9,18 +9,16 @@ _MAX_ROWS = 10
 
 
 def outcomes(labels: Sequence[str], counts: np.ndarray) -> list[tuple]:
-    """(label, rows, precision, recall, F1) for the labels with the most errors, from `label_outcomes`."""
+    """(label, rows, precision, recall, F1), from `counts` [labels, 3] of hits, false alarms and misses.
+
+    Of more than `MAX_LABELS` labels, those with the most errors.
+    """
     hits, false_alarms, misses = counts.T.astype(float)
     rows, errors = hits + misses, false_alarms + misses
     with np.errstate(invalid="ignore"):
         rates = np.column_stack([hits / (hits + false_alarms), hits / rows, 2 * hits / (2 * hits + errors)])
-    return [(labels[i], int(rows[i]), *rates[i]) for i in _largest(errors, _MAX_ROWS)]
-
-
-def confusion_outcomes(confusion: np.ndarray) -> np.ndarray:
-    """The `counts` for `outcomes`, from a square matrix [true, predicted]."""
-    hits = confusion.diagonal()
-    return np.column_stack([hits, confusion.sum(axis=0) - hits, confusion.sum(axis=1) - hits])
+    shown = range(len(labels)) if len(labels) <= MAX_LABELS else _largest(errors, _MAX_ROWS)
+    return [(labels[i], rows[i], *rates[i]) for i in shown]
 
 
 def commonest_mistakes(labels: Sequence[str], confusion: np.ndarray) -> list[tuple[str, str, int]]:

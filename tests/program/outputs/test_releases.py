@@ -1,9 +1,10 @@
 import asyncio
 
 import numpy as np
+import tensorflow_federated as tff
 
 from program.outputs.metric_files import CsvFile
-from program.outputs.releases import MetricsManager
+from program.outputs.releases import MetricsManager, ModelManager
 
 
 def release(path, *rows):
@@ -22,3 +23,18 @@ def test_numbers_of_any_kind_and_depth_are_written_and_nothing_else(tmp_path):
 def test_a_round_released_again_replaces_itself_and_later_ones(tmp_path):
     assert release(tmp_path / "m.csv", (1, {"a": 1}), (2, {"a": 2}), (2, {"a": 3})) == "round,a\n1,1\n2,3\n"
     assert release(tmp_path / "m.csv", (1, {"a": 4})) == "round,a\n1,4\n"
+
+
+class Reference(tff.program.MaterializableValueReference):
+    type_signature = tff.TensorType(np.float32)
+
+    async def get_value(self):
+        return np.float32(0.5)
+
+
+def test_references_are_released_as_their_values(tmp_path):
+    assert release(tmp_path / "m.csv", (1, {"a": Reference(), "b": {"c": Reference()}})) == "round,a,b/c\n1,0.5,0.5\n"
+    exported = []
+    manager = ModelManager(tmp_path / "model", tmp_path / "models", lambda _, weights: exported.append(weights))
+    asyncio.run(manager.release([Reference()], "final"))
+    assert exported == [[0.5]]

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from program.outputs import report
 from program.outputs.report import charts, tables
-from program_logic.models import metrics
+from program_logic.models.metrics import evidence, scores
 from program_logic.models.model import Model, ModelSpec
 
 PRIVACY = {"epsilon": 1.987, "delta": 1e-5}
@@ -42,8 +42,9 @@ def evaluate(model):
     rng, rows = np.random.default_rng(0), np.arange(300, dtype=np.int32)
     labels = rng.choice(model.spec.labels or (0, 1, 2), (300, 1)).astype(float)
     logits = rng.normal(size=(300, model.task.outputs)).astype(np.float32)
-    scored = metrics.Scored(*map(tf.constant, (logits, labels, rows // 10, rows // 30)))
-    return {name: value.numpy() for name, value in metrics.finish(model.task, metrics.sums(model.task, scored)).items()}
+    scored = scores.Scored(*map(tf.constant, (logits, labels, rows // 10, rows // 30, np.ones(300))))
+    total = scores.site_sums(model.task, scores.partial_sums(model.task, scored, 10))
+    return evidence.assess(model.task, {name: value.numpy() for name, value in total.items()})
 
 
 def write(folder, task="binary", labels=None, rounds=50, width=12, architecture="linear", **changes):
@@ -74,6 +75,15 @@ def test_each_task_gets_its_result_and_its_errors(tmp_path, task, key, name, sec
     assert f"After 50 rounds, the linear model reaches {name} {evaluation[key]:#.4g} on 300 test rows." in page.text
     for heading in (section, "Spread across clients", "Strongest features", "in 1 round: 9 (2 times)"):
         assert heading in page.text
+
+
+def test_a_model_that_does_not_beat_the_baseline_says_so_first(tmp_path):
+    page, evaluation = write(tmp_path, "regression")  # Its predictions are noise.
+    assert page.text.partition("report The")[2].startswith(" model is no better than a constant answer. After 50")
+    shown = (evaluation[f"rmse{part}"] for part in ("", "_low", "_high", "_baseline"))
+    assert "RMSE {:#.4g} {:#.4g} to {:#.4g} {:#.4g}".format(*shown) in page.text
+    page, _ = write(tmp_path, "regression", evaluation=evaluation | {"rmse_baseline": 9.0})
+    assert "constant answer" not in page.text
 
 
 def test_a_binary_page_has_the_counts_and_the_features_on_the_right_sides(tmp_path):
@@ -126,7 +136,7 @@ def test_the_legend_lies_inside_the_picture():
 def test_outcomes_and_mistakes_come_worst_first():
     confusion = np.array([[5, 1, 0], [3, 1, 0], [0, 0, 4]])
     assert tables.commonest_mistakes("abc", confusion) == [("b", "a", 3), ("a", "b", 1)]
-    assert tables.outcomes("abc", tables.confusion_outcomes(confusion)) == [
+    assert tables.outcomes("abc" * 7, np.array([[5, 3, 1], [1, 1, 3], *[[4, 0, 0]] * 19])) == [
         ("a", 6, 5 / 8, 5 / 6, 10 / 14),
         ("b", 4, 1 / 2, 1 / 4, 2 / 6),
     ]
@@ -150,5 +160,5 @@ def test_a_browser_shows_the_charts_and_keeps_users_text_as_text(tmp_path):
     shown = subprocess.run([browser, *arguments], capture_output=True, encoding="utf-8", check=True, timeout=120)
     page = Page(shown.stdout)
     assert shlex.split(page.text.partition("budget again.")[2].replace(" \\ ", " ")) == command
-    assert page.tags.count("svg") == 4
+    assert page.tags.count("svg") == 6
     assert not {"script", "img", "link", "iframe"} & set(page.tags)

@@ -1,6 +1,8 @@
 """Federated metrics against scikit-learn's on the pooled rows."""
 
 import asyncio
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from scipy import special
 from sklearn import metrics
 
 import program_logic as fl
+from program_logic.computations import evaluation
 
 WIDTH, SIZES = 12, (90, 1, 0, 60, 45, 120)
 OWNER = np.repeat(np.arange(len(SIZES)), SIZES)
@@ -109,3 +112,36 @@ def test_the_process_sums_rounds_until_new_weights_come(in_process, plain_loader
     state, found = accuracies(state, 1)
     assert found == pytest.approx([1 / 3, 2 / 4])
     assert accuracies(process.set_model_weights(state, weights), 0)[1] == [1, 1]
+
+
+def test_rows_that_are_scored_in_slices_give_the_same_sums(evaluate, monkeypatch):
+    spec = fl.ModelSpec("multiclass", WIDTH, range(3))
+    whole = evaluate(spec, lambda z: z.argmax(1))[0]
+    monkeypatch.setattr(evaluation, "_LOGITS_AT_ONCE", 100)
+    sliced = evaluate(spec, lambda z: z.argmax(1))[0]
+    for name, value in whole.items():
+        np.testing.assert_allclose(sliced[name], value, rtol=1e-6, err_msg=name)
+
+
+MANY_CLASSES = """
+import asyncio, re, sys
+import tensorflow_federated as tff
+import program_logic as fl
+from program.runtimes.embedded import EmbeddedContext
+
+model = fl.Model(fl.ModelSpec("multiclass", 2, range(10_000)))
+with tff.framework.get_context_stack().install(EmbeddedContext(2)):
+    found = asyncio.run(fl.Evaluator(model, fl.SvmlightDataSource(sys.argv[1], sites=2))(model.initial_weights()))
+print(found["rows"], re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def test_ten_thousand_classes_are_scored_in_bounded_memory(tmp_path, pytestconfig):
+    # Scored at once, these rows would take over 2 GB.
+    (tmp_path / "client.svm").write_text("".join(f"{row} 1:1\n" for row in range(6000)))
+    done = subprocess.run(
+        [sys.executable, "-c", MANY_CLASSES, tmp_path], cwd=pytestconfig.rootpath, capture_output=True
+    )
+    assert not done.returncode, done.stderr
+    rows, kilobytes = map(int, done.stdout.split())
+    assert rows == 6000 and kilobytes < 1.6e6

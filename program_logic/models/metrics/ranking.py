@@ -40,7 +40,7 @@ def by_query(scores: tf.Tensor, labels: tf.Tensor, query: tf.Tensor, count: tf.T
     return ndcg, tf.math.divide_no_nan(precisions, totals)
 
 
-def lists(logits: tf.Tensor, labels: tf.Tensor, query: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def lists(logits: tf.Tensor, labels: tf.Tensor, query: tf.Tensor, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
     """The rows as [lists, 16, ...], for a pairwise loss in linear time: a longer query is dealt into several."""
     count = tf.size(query)
     order, ranked_query, rank = _ranked(tf.zeros([count]), query, count)
@@ -50,7 +50,8 @@ def lists(logits: tf.Tensor, labels: tf.Tensor, query: tf.Tensor) -> tuple[tf.Te
     shape = [tf.reduce_sum(list_counts), _LIST_SIZE]
     present = tf.scatter_nd(at, tf.ones_like(query), shape)
     logits, labels = (tf.scatter_nd(at, tf.gather(part, order), [*shape, 1]) for part in (logits, labels))
-    return logits, tf.where(present[..., None] > 0, labels, tf.constant(np.nan, tf.float64)), present - 1
+    labels = tf.where(present[..., None] > 0, labels, tf.constant(np.nan, tf.float64))
+    return logits, labels, present - 1, tf.scatter_nd(at, tf.gather(weight, order), shape)
 
 
 def _ranked(scores: tf.Tensor, query: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
