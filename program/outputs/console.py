@@ -36,25 +36,35 @@ def result(evaluation: Mapping[str, Any], rows: str = "the test clients") -> str
 
 
 class Progress:
-    """Shows the first round, the last, and one every few moments; the others cost a look at the clock."""
+    """Shows the first round, the last, and one every few moments; the others cost a look at the clock.
 
-    def __init__(self, total_rounds: int, bar: tqdm.tqdm | None):
+    A round's duration tells the size of its cohort. So a private run shows rounds at fixed steps, and no time left.
+    """
+
+    def __init__(self, total_rounds: int, bar: tqdm.tqdm | None, private: bool):
+        self._private = private
         self._total = total_rounds
         self._bar = bar
         self._interval = 5.0 if bar is None else 0.1
+        if private:  # Its clock counts rounds.
+            self._interval = total_rounds / (10 if bar is None else 100)
         self._first: tuple[int, float] | None = None
         self._next_time = 0.0
         self._test = ""
 
     def trained(self, round_number: int, metrics: Mapping[str, Any]) -> None:
-        now = time.monotonic()
+        now = float(round_number) if self._private else time.monotonic()
         if now < self._next_time and round_number < self._total:
             return
         self._next_time = now + self._interval
         # Timed from the end of the first round, which also compiles.
         first_round, first_time = self._first = self._first or (round_number, now)
         pace = (now - first_time) / max(1, round_number - first_round)
-        left = f"{tqdm.tqdm.format_interval(pace * (self._total - round_number))} left" if pace else ""
+        left = (
+            f"{tqdm.tqdm.format_interval(pace * (self._total - round_number))} left"
+            if pace and not self._private
+            else ""
+        )
         # The last round's own evaluation is still to come, and an earlier one would pass for it.
         parts = (headline(metrics), self._test, left) if round_number < self._total else (headline(metrics),)
         status = "; ".join(filter(None, parts))
@@ -69,13 +79,13 @@ class Progress:
 
 
 @contextlib.contextmanager
-def showing_progress(done_rounds: int, total_rounds: int) -> Iterator[Progress]:
+def showing_progress(done_rounds: int, total_rounds: int, private: bool = False) -> Iterator[Progress]:
     if not sys.stderr.isatty():
-        yield Progress(total_rounds, None)
+        yield Progress(total_rounds, None, private)
         return
     columns, lines = shutil.get_terminal_size()  # tqdm would draw nothing on a terminal that has no size set.
     with (
         logging_redirect_tqdm([log]),
         tqdm.tqdm(initial=done_rounds, total=total_rounds, bar_format=_BAR, ncols=columns - 1, nrows=lines) as bar,
     ):
-        yield Progress(total_rounds, bar)
+        yield Progress(total_rounds, bar, private)

@@ -59,6 +59,30 @@ def replacing_folder(path: StrPath) -> Iterator[pathlib.Path]:
         rename(temporary, path)
 
 
+@contextlib.contextmanager
+def updating_folder(path: StrPath) -> Iterator[pathlib.Path]:
+    """Like `replacing_folder`, but what the old folder holds under other names moves into the new one."""
+    folder = pathlib.Path(path)
+    old = folder.with_name(f".{folder.name}.previous")  # No leftover: after a kill, the next update empties it.
+    with replacing_folder(folder) as temporary:
+        yield temporary
+        if folder.is_dir() and not folder.is_symlink():
+            _move_missing(old, folder)
+            rename(folder, old)
+    _move_missing(old, folder)
+
+
+def _move_missing(old: pathlib.Path, new: pathlib.Path) -> None:
+    """Moves into `new` whatever only `old` has, at any depth, and removes `old`."""
+    if old.is_dir() and not old.is_symlink():
+        for entry in sorted(old.iterdir()):
+            if os.path.lexists(new / entry.name):
+                _move_missing(entry, new / entry.name)
+            else:
+                rename(entry, new / entry.name)
+    remove(old)
+
+
 def write_file(path: StrPath, content: bytes, mode: int = 0o666) -> None:
     with replacing_file(path, mode) as stream:
         stream.write(content)

@@ -126,14 +126,20 @@ class CsvFile(MetricFile):
 
 
 class EventFile(MetricFile):
-    """The TensorBoard run in the folder `run_dir`. Unlike with `tf.summary`, resuming continues the same file."""
+    """A TensorBoard run. Unlike with `tf.summary`, resuming continues the same file.
 
-    def __init__(self, run_dir: durable.StrPath):
+    Args:
+      run_dir: The run's folder.
+      wall_times: Whether events say when they were made. In a private run, that would tell the cohorts' sizes.
+    """
+
+    def __init__(self, run_dir: durable.StrPath, wall_times: bool = True):
         super().__init__(pathlib.Path(run_dir, "events.out.tfevents.fedlight"))
+        self._wall_times = wall_times
 
     def _encode(self, round_number: int, row: Row) -> bytes:
         values = [{"tag": name, "simple_value": float(number)} for name, number in row.items()]
-        event = event_pb2.Event(step=round_number, wall_time=time.time(), summary={"value": values})
+        event = event_pb2.Event(step=round_number, wall_time=time.time() * self._wall_times, summary={"value": values})
         RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
         return record.getvalue()
 

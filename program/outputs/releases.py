@@ -67,7 +67,7 @@ class MetricsManager(tff.program.ReleaseManager[Mapping[str, Any], int]):
 
 @attrs.frozen
 class ModelManager(tff.program.ReleaseManager[Any, str]):
-    """Releases weights as a model folder, which a crash leaves whole or absent.
+    """Releases weights as a model folder, which a crash leaves whole or absent. Files that a user put there stay.
 
     Attributes:
       final_dir: The folder for the key "final".
@@ -82,7 +82,7 @@ class ModelManager(tff.program.ReleaseManager[Any, str]):
     async def release(self, value: Any, key: str) -> None:
         target = self.final_dir if key == training.FINAL_MODEL_KEY else self.periodic_dir / key
         durable.make_folder(target.parent)
-        with durable.replacing_folder(target) as folder:
+        with durable.updating_folder(target) as folder:
             self.export(folder, await materialize(value))
 
 

@@ -1,3 +1,6 @@
+import contextlib
+import itertools
+import os
 import stat
 
 import pytest
@@ -44,3 +47,28 @@ def test_only_our_leftovers_are_cleared(tmp_path):
     assert len(names(tmp_path)) == 2
     durable.clear_leftovers(tmp_path)
     assert names(tmp_path) == [".mine.tmp"]
+
+
+@pytest.mark.parametrize("fatal", range(5))
+def test_an_update_keeps_other_files_wherever_it_is_killed(tmp_path, monkeypatch, fatal):
+    def update(text):
+        durable.clear_leftovers(tmp_path)
+        with durable.updating_folder(tmp_path / "model") as folder:
+            (folder / "inner").mkdir()
+            (folder / "inner" / "ours").write_text(text)
+
+    def replace(*paths, real=os.replace):
+        if next(renames) >= fatal:
+            raise KeyboardInterrupt
+        real(*paths)
+
+    update("first")
+    for name in ("notes", "inner/notes"):
+        (tmp_path / "model" / name).write_text("mine")
+    renames = itertools.count()
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(os, "replace", replace)
+        update("second")
+    update("third")
+    files = {str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
+    assert files == {"model/notes": "mine", "model/inner/notes": "mine", "model/inner/ours": "third"}
