@@ -66,7 +66,7 @@ def _scored(model: model_lib.Model, weights: model_lib.Weights, rows: site_rows.
     most = 1 if model.task.single_label else tf.maximum(tf.reduce_max(rows.label_count), 1)
     flat = tf.pad(rows.flat_labels(), [[0, 1]])
     labels = site_rows.padded_labels(flat, tf.cumsum(rows.label_count, exclusive=True), rows.label_count, most)
-    return scores.Scored(logits, labels, rows.query, rows.client, tf.ones_like(rows.client, tf.float64))
+    return scores.Scored(logits, labels, rows.query, rows.client, tf.cast(rows.weight, tf.float64))
 
 
 class _Steps:

@@ -11,6 +11,7 @@ from sklearn import metrics
 
 import program_logic as fl
 from program_logic.computations import evaluation
+from program_logic.models.metrics import names
 
 WIDTH, SIZES = 12, (90, 1, 0, 60, 45, 120)
 OWNER = np.repeat(np.arange(len(SIZES)), SIZES)
@@ -145,3 +146,15 @@ def test_ten_thousand_classes_are_scored_in_bounded_memory(tmp_path, pytestconfi
     assert not done.returncode, done.stderr
     rows, kilobytes = map(int, done.stdout.split())
     assert rows == 6000 and kilobytes < 1.6e6
+
+
+@pytest.mark.parametrize("task", ["binary", "regression"])
+def test_a_row_of_weight_three_counts_as_three_rows(in_process, population_of, task):
+    model = fl.Model(fl.ModelSpec(task, 2, (0, 1) * (task == "binary")), fl.Features(weighted_labels=True))
+    weights = model.initial_weights()._replace(trainable=(np.float32([[0], [1]]), np.float32([0])))
+    weighted = population_of("1:3 1:1\n0:1 1:2\n", "0:1 1:-1\n1:0 1:-5\n", name="weighted")
+    repeated = population_of("1:1 1:1\n" * 3 + "0:1 1:2\n", "0:1 1:-1\n", name="repeated")
+    found, expected = (asyncio.run(fl.Evaluator(model, source)(weights)) for source in (weighted, repeated))
+    for name in {"loss", "client_median", *names.TITLES} & expected.keys():
+        assert found[name] == pytest.approx(expected[name]), name
+    assert (found["rows"], expected["rows"]) == (4, 5)
