@@ -44,7 +44,7 @@ async def summarise(
     scale, guessed = np.ones(1), None
     found = await histograms.sum_histograms(source, loader, bounds.count_bounded, scale)
     targets = _targets(found, declared, population, queries)
-    if declared.feature_scaling == "max_abs":
+    if declared.feature_scaling != "none":
         scale, guessed = _scales(found, width, queries)
     if (scale != 1).any():
         found = await histograms.sum_histograms(source, loader, bounds.count_bounded, scale)

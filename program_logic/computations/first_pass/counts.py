@@ -1,5 +1,6 @@
 """What each client holds, counted at its site. A plain pass sums these as they are; a private one bounds them first."""
 
+import math
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -38,11 +39,13 @@ class RowKinds(NamedTuple):
 
 
 class ColumnCounts(NamedTuple):
-    """By column: the number of non-zeros, their sum, their sum of squares and their largest magnitude."""
+    """By column, sums over the non-zeros, and their largest magnitude."""
 
     non_zeros: Counts
     sums: Counts
     squares: Counts
+    logs: Counts  # Of the magnitudes, to base 2.
+    positive_whole: Counts
     peaks: Counts
 
 
@@ -79,19 +82,31 @@ def count_labels(rows: site_rows.SiteRows) -> Counts:
 
 
 def count_columns(rows: site_rows.SiteRows) -> ColumnCounts:
-    """The four fields have the same owners and keys: each column in which a client has a non-zero."""
+    """All fields have the same owners and keys: each column in which a client has a non-zero."""
     size = tf.size(rows.columns)
 
     def add_block(block: site_rows.Block, so_far: list[tf.Tensor]) -> list[tf.Tensor]:
-        at, values = tf.reshape(block.positions, [-1]), tf.cast(tf.reshape(block.values, [-1]), tf.float64)
-        terms = tf.abs(tf.sign(values)), values, tf.square(values)
-        sums = [so_far[i] + tf.raw_ops.DenseBincount(input=at, size=size, weights=terms[i]) for i in range(3)]
-        peaks = tf.maximum(so_far[3], tf.math.unsorted_segment_max(tf.abs(values), at, size))
+        at, values = tf.reshape(block.positions, [-1]), tf.reshape(block.values, [-1])
+        held, wide = tf.not_equal(values, 0), tf.cast(values, tf.float64)
+        # In multiples of 2**-16, so that their sum is the same in any order.
+        logs = tf.round(tf.math.log(tf.where(held, tf.abs(values), 1)) * (2**16 / math.log(2))) / 2**16
+        terms = held, wide, tf.square(wide), logs, (values > 0) & tf.equal(values, tf.floor(values))
+        sums = [
+            total + tf.raw_ops.DenseBincount(input=at, size=size, weights=tf.cast(term, tf.float64))
+            for total, term in zip(so_far[:-1], terms, strict=True)
+        ]
+        peaks = tf.maximum(so_far[-1], tf.math.unsorted_segment_max(tf.abs(wide), at, size))
         return [tf.reshape(part, [-1]) for part in (*sums, peaks)]
 
     owners = segments.owners(tf.gather(rows.clients.headers, packing.COLUMNS, axis=1))
-    totals = rows.fold_blocks(add_block, [tf.zeros([size], tf.float64)] * 4)
+    totals = rows.fold_blocks(add_block, [tf.zeros([size], tf.float64)] * len(ColumnCounts._fields))
     return ColumnCounts(*(Counts(owners, tf.cast(rows.columns, tf.int64), x).where(totals[0] > 0) for x in totals))
+
+
+def find(ascending: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each value, a place in `ascending`, which must not be empty, and whether the value is there."""
+    place = tf.minimum(tf.searchsorted(ascending, values, out_type=tf.int64), tf.size(ascending, tf.int64) - 1)
+    return place, tf.equal(tf.gather(ascending, place), values)
 
 
 def float32_bits(values: tf.Tensor) -> tf.Tensor:

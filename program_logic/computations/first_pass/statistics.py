@@ -15,6 +15,7 @@ from program_logic.computations.first_pass import counts, histograms
 from program_logic.computations.first_pass.histograms import Histogram, Histograms, histogram
 from program_logic.data import faults, limits, packing
 from program_logic.data import source as source_lib
+from program_logic.training_rounds import materialize
 
 log = logging.getLogger("fedlight")
 
@@ -28,6 +29,7 @@ class Totals(NamedTuple):
     rows: Any
     label_sum: Any
     label_square_sum: Any
+    positive_whole_values: Any
 
 
 class Columns(NamedTuple):
@@ -36,7 +38,7 @@ class Columns(NamedTuple):
     keys: np.ndarray
     counts: np.ndarray
     squares: np.ndarray
-    peaks: np.ndarray
+    peaks: np.ndarray  # Empty unless they were asked for.
 
 
 @attrs.frozen(eq=False)
@@ -44,6 +46,7 @@ class Statistics:
     """A population, less the clients that were left out for a fault.
 
     Attributes:
+      log_sums: For each of `columns`, the sum of its magnitudes' logarithms to base 2.
       labels: Rows by label, ascending. Past `limits.MAX_CLASSES`, only that there are more is true.
       fault_counts: How many files have each of the kinds of fault in `packing`, left out or not.
       faults: For each kind, the first few as `PATH:LINE: cause`.
@@ -53,6 +56,7 @@ class Statistics:
     totals: Totals
     row_kinds: counts.RowKinds
     columns: Columns
+    log_sums: np.ndarray
     labels: Histogram
     fault_counts: Sequence[int]
     faults: Sequence[Sequence[str]]
@@ -75,16 +79,28 @@ class Statistics:
 
 
 async def collect_statistics(
-    source: source_lib.SvmlightDataSource, loader: clients.ClientLoader, kinds: Sequence[bool] = counts.ANY_TASK
+    source: source_lib.SvmlightDataSource,
+    loader: clients.ClientLoader,
+    kinds: Sequence[bool] = counts.ANY_TASK,
+    peaks: bool = True,
 ) -> Statistics:
-    """Visits every client once, in the current context, and leaves out those with the given `kinds` of fault."""
-    found = await histograms.sum_histograms(source, loader, count_statistics, kinds, _trim)
-    peaks = found["peaks"].keys.astype(np.uint32).view(np.float32)
+    """Visits every client once, in the current context, and sums what they hold.
+
+    Args:
+      source: The clients.
+      loader: Reads them.
+      kinds: For each of the kinds of fault in `packing`, whether it leaves a client out.
+      peaks: Whether sites send each column's largest magnitude, which is one row's value.
+    """
+    found = await histograms.sum_histograms(source, loader, count_statistics, [*kinds, peaks], _trim)
     labels = Histogram(found["labels"].keys.view(np.float64), found["labels"].sums)
     return Statistics(
         totals=Totals(*found["totals"].sums.tolist()),
         row_kinds=counts.RowKinds(*found["row_kinds"].sums.tolist()),
-        columns=Columns(*found["non_zeros"], found["squares"].sums, peaks),
+        columns=Columns(
+            *found["non_zeros"], found["squares"].sums, found["peaks"].keys.astype(np.uint32).view(np.float32)
+        ),
+        log_sums=found["logs"].sums,
         labels=labels.take(np.argsort(labels.keys)),
         fault_counts=found["fault_counts"].sums.astype(int).tolist(),
         faults=[
@@ -94,9 +110,10 @@ async def collect_statistics(
     )
 
 
-def count_statistics(paths: tf.Tensor, data: packing.Clients, kinds: tf.Tensor) -> Histograms:
-    """A site's part of `collect_statistics`. `kinds` holds 1 for each kind of fault that leaves a client out."""
-    rows, faulty = counts.usable_rows(data, kinds > 0), tf.not_equal(data.fault_causes, "")
+def count_statistics(paths: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> Histograms:
+    """A site's part of `collect_statistics`. `argument` is its `kinds`, and then `peaks`."""
+    kinds = argument[:3] > 0
+    rows, faulty = counts.usable_rows(data, kinds), tf.not_equal(data.fault_causes, "")
     labels, columns, targets = counts.count_labels(rows), counts.count_columns(rows), rows.flat_labels()
     # A maximum travels as a sum too: the site votes for the pair of a column and its largest magnitude.
     keys, at = tf.unique(columns.peaks.keys)
@@ -106,16 +123,46 @@ def count_statistics(paths: tf.Tensor, data: packing.Clients, kinds: tf.Tensor) 
     files = (faults.Fault(data.fault_lines[:, kind], data.fault_causes[:, kind]) for kind in range(3))
     named = [faults.describe_fault(paths, each)[tf.not_equal(each.cause, "")][:_MOST_NAMED] for each in files]
     return {
-        "totals": _totals(Totals(clients.usable(data, kinds > 0), rows.client >= 0, targets, tf.square(targets))),
+        "totals": _totals(
+            Totals(
+                clients.usable(data, kinds),
+                rows.client >= 0,
+                targets,
+                tf.square(targets),
+                columns.positive_whole.amounts,
+            )
+        ),
         "row_kinds": _totals(counts.count_rows(rows, labels)),
         "labels": Histogram(*(part[: limits.MAX_CLASSES + 1] for part in histogram(*labels[1:]))),
         "non_zeros": histogram(*columns.non_zeros[1:]),
         "squares": histogram(*columns.squares[1:]),
-        "peaks": _votes(keys * 2**32 + peaks),
+        "logs": histogram(*columns.logs[1:]),
+        "peaks": _votes((keys * 2**32 + peaks)[: tf.size(keys) * tf.cast(argument[3], tf.int32)]),
         "fault_counts": _totals(tf.unstack(faulty, axis=1)),
         "widest_file": _votes(widest),
         **{f"files_{kind}": _votes(named[kind]) for kind in range(3)},
     }
+
+
+async def client_sizes(
+    source: source_lib.SvmlightDataSource, loader: clients.ClientLoader, kinds: Sequence[bool]
+) -> np.ndarray:
+    """int64[clients], in the source's order: the rows of each, rounded up to a power of 2; 0 if it is left out."""
+    names = source.sites if isinstance(source.sites, tuple) else None
+    sizes: dict[tuple[str | None, bytes], float] = {}
+    for group in source.everyone():
+        found = await materialize(histograms.build_histograms(loader, count_sizes)(np.array(kinds, float), group))
+        files = [(names[site] if names else None, path) for site, paths in enumerate(group) for path in paths]
+        sizes.update(zip(files, found["sizes"].sums, strict=True))
+    return np.array([sizes[client.site if names else None, os.fsencode(client.path)] for client in source.clients], int)
+
+
+def count_sizes(paths: tf.Tensor, data: packing.Clients, kinds: tf.Tensor) -> Histograms:
+    """A site's part of `client_sizes`: a bucket for each of its clients, in their order."""
+    rows = data.sizes()[packing.ROWS] * tf.cast(clients.usable(data, kinds > 0), tf.int32)
+    powers = tf.constant([0, *(2**power for power in range(31))])
+    sizes = tf.cast(tf.gather(powers, tf.searchsorted(powers, rows)), tf.float64)
+    return {"sizes": Histogram(tf.range(tf.size(paths, tf.int64)), sizes)}
 
 
 def _totals(parts: Sequence[tf.Tensor]) -> Histogram:

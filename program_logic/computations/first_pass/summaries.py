@@ -9,6 +9,7 @@ import numpy as np
 
 from program_logic import errors
 from program_logic.computations import clients
+from program_logic.computations.first_pass import columns as columns_lib
 from program_logic.computations.first_pass import counts, statistics
 from program_logic.data import limits, packing
 from program_logic.data import source as source_lib
@@ -18,6 +19,7 @@ from program_logic.models import tasks
 log = logging.getLogger("fedlight")
 
 MOST_GUESSED_CLASSES = 20  # More whole-number labels than this could as well be counts, ages or years.
+_FEW_CLIENTS = 50  # So few take part in every round by default.
 
 
 @attrs.frozen(eq=False)
@@ -32,6 +34,9 @@ class PopulationSummary:
         rows: how many rows there are in all.
         clients: how many clients hold them.
         warm: whether training begins from a trained model.
+        columns: what `feature_scaling=robust` needs; None with another scaling, or if a private run cannot afford it.
+        client_sizes: int64[clients], for drawing clients by size: see `statistics.client_sizes`. None in a private
+            run, or if the clients are few.
     """
 
     spec: model_lib.ModelSpec
@@ -41,6 +46,8 @@ class PopulationSummary:
     rows: float
     clients: float
     warm: bool = False
+    columns: columns_lib.ColumnSummary | None = None
+    client_sizes: np.ndarray | None = None
 
 
 @attrs.frozen
@@ -80,9 +87,9 @@ async def survey(
       UserError: If there is nothing to learn, the task is ambiguous, or the data does not fit `declared`.
     """
     declared = declared or Declared()
-    task = declared.task
+    task, peaks = declared.task, declared.feature_scaling == "max_abs"
     kinds = counts.ANY_TASK if task == "auto" else clients.fault_kinds(tasks.TASKS[task])
-    found = await statistics.collect_statistics(source, loader, kinds)
+    found = await statistics.collect_statistics(source, loader, kinds, peaks)
     try:
         if task == "auto" and found.totals.rows:
             # If no file has one label a row, their faults say more than their labels do.
@@ -94,8 +101,14 @@ async def survey(
     needed = kinds if task == "auto" else clients.fault_kinds(tasks.TASKS[task])
     found.report_faults(needed, skip_bad_clients)
     if any(np.compress(np.greater(needed, kinds), found.fault_counts)):  # Only now is it known that these do not count.
-        found = await statistics.collect_statistics(source, loader, needed)
-    return _summarise(found, attrs.evolve(declared, task=task), loader.features.width)
+        found = await statistics.collect_statistics(source, loader, needed, peaks)
+    summary = _summarise(found, attrs.evolve(declared, task=task), loader.features.width)
+    if declared.feature_scaling == "robust":
+        columns = await columns_lib.summarise_columns(source, loader, found, summary.spec.width, needed)
+        summary = attrs.evolve(summary, columns=columns)
+    if len(source.clients) > _FEW_CLIENTS:
+        summary = attrs.evolve(summary, client_sizes=await statistics.client_sizes(source, loader, needed))
+    return summary
 
 
 def choose_task(row_kinds: counts.RowKinds, label_count: float, declared: Declared) -> str:
@@ -131,7 +144,7 @@ async def check_test_clients(
 ) -> None:
     """Raises for bad test files before round 1, as `survey` does, and warns of labels that `spec` cannot predict."""
     kinds = clients.fault_kinds(tasks.TASKS[spec.task])
-    found = await statistics.collect_statistics(source, loader, kinds)
+    found = await statistics.collect_statistics(source, loader, kinds, peaks=False)
     found.report_faults(kinds, skip_bad_clients)
     if not found.totals.rows:
         raise errors.UserError("The test clients hold no rows.")
