@@ -23,7 +23,7 @@ from program_logic import errors
 from program_logic.data import limits
 
 if TYPE_CHECKING:
-    from program_logic.data.population.partitioning import Dealt
+    from program_logic.data.population.partitioning import Dealt, Keyed
 
 _BUFFER_BYTES = 32 * 2**20
 _LONGEST_NAME = 100
@@ -46,8 +46,11 @@ class Options:
     )
     alpha: float | None = flags.number(None, f"The Dirichlet concentration, by default {_ALPHA}. Lower is more skewed.")
     field: str | None = flags.text(None, "The KEY of the `KEY = value` in each row's comment.")
-    query_file: str | None = flags.path("LightGBM's list of group sizes. INPUT.query is found without this flag.")
-    test_fraction: float = flags.number(0.0, "The share of rows, or of queries, to hold out.", zero=True, below=1)
+    query_file: str | None = flags.path("A list of group sizes. INPUT.query or .group is found without this flag.")
+    weighted_labels: bool = flags.switch(False, "Rows begin with LABEL:WEIGHT, as XGBoost writes them.")
+    test_fraction: float = flags.number(
+        0.0, "The share of rows, queries or --field values to hold out.", zero=True, below=1
+    )
     seed: int = flags.integer(0, "The same seed and input give the same files.", None, None)
 
 
@@ -63,22 +66,7 @@ def partition(options: Options) -> None:
 
     from program_logic.data.population import partitioning
 
-    batches = partitioning.read_keyed(path, options.field)
-    first = next(batches, None)
-    if first is None:
-        raise errors.DataError(f"{path}: the file has no rows")
-    batches = itertools.chain([first], batches)
-    query_file = options.query_file
-    if not (query_file or first.qids[0]) and method in ("auto", "query") and os.path.isfile(f"{path}.query"):
-        query_file = f"{path}.query"
-    if query_file:
-        if not os.path.isfile(query_file):
-            raise errors.UserError(f"--query_file: there is no file {query_file}")
-        cli.log.info("Each row gains a qid from the groups in %s.", query_file)
-        batches = partitioning.with_queries(batches, query_file)
-    if method == "auto":
-        method = "query" if query_file or first.qids[0] else "random"
-
+    batches, method = _svmlight_rows(path, options, method)
     split = partitioning.Split(
         method, options.num_clients, options.alpha or _ALPHA, options.test_fraction, options.seed
     )
@@ -87,12 +75,36 @@ def partition(options: Options) -> None:
         rows = _write(partitioning.deal(batches, split), {part: folder / name for part, name in parts.items()})
         sizes = {name: [rows[place] for place in rows if place[0] == part] for part, name in parts.items()}
         if not all(sizes.values()):
-            raise errors.UserError(f"{path} is too small for --test_fraction={split.test_fraction}: a part is empty.")
+            few = "has too few values of --field" if method == "field" else "is too small"
+            raise errors.UserError(f"{path} {few} for --test_fraction={split.test_fraction}: a part is empty.")
     for name, counts in sizes.items():
         spread = f"{min(counts):,} to {max(counts):,} each"
         print(f"{output / name}: {sum(counts):,} rows in {len(counts):,} clients ({spread}), method {method}")
     if (made := len(sizes[parts[False]])) < (split.num_clients or 0):
         cli.log.warning("There was enough for only %d of the %d clients.", made, split.num_clients)
+
+
+def _svmlight_rows(path: str, options: Options, method: str) -> tuple[Iterator["Keyed"], str]:
+    """The input's rows with what its side files say, and the method that suits them."""
+    from program_logic.data.population import partitioning
+    from program_logic.data.svmlight import files, grammar, side_files
+
+    batches = partitioning.read_keyed(path, options.field, options.weighted_labels)
+    first = next(batches, None)
+    if first is None:
+        raise errors.DataError(f"{path}: the file has no rows")
+    batches = itertools.chain([first], batches)
+    groups, weights = files.side_files(path)
+    groups = options.query_file or (None if first.qids[0] else groups)
+    if (groups or weights or method == "dirichlet") and not first.labelled.any():
+        raise errors.DataError(f"{path}:{first.numbers[0]}: the row has no label; {grammar.MAY_BE_WEIGHTED}")
+    if groups or weights:
+        sides = side_files.load(groups, weights)
+        if sides.fault.cause.numpy():
+            sides.require_fit(path, 0)
+        cli.log.info("Each row gains what %s says of it.", " and ".join(filter(None, [groups, weights])))
+        batches = partitioning.with_side_files(batches, sides)
+    return batches, method if method != "auto" else "query" if groups or first.qids[0] else "random"
 
 
 def _method(options: Options) -> str:

@@ -19,6 +19,7 @@ FIRST_CHUNK, CHUNK_COUNT, FIRST_LABEL, LABEL_COUNT, QUERY = range(5)
 # The columns of `Clients.fault_lines`: unreadable for any task, not one label a row, a row without a qid.
 UNREADABLE, NOT_ONE_LABEL, NO_QID = range(3)
 
+_CLICKS_NEED_QIDS = "the row has no qid, which the feature config's convert_label_to_clicks needs"
 _BLOCK = 2**18  # Entries that are renumbered at a time, which bounds the size of the hash table.
 
 
@@ -86,7 +87,16 @@ def pack_client(texts: files.Texts, features: features_lib.Features) -> Clients:
         lambda: _with_side_files(whole, side_files.decode(texts.groups, texts.weights)),
         lambda: (whole, fault),
     )
+    if features.config.labels_to_clicks:
+        no_qid = fault_where(tf.not_equal(whole.fault_causes[:, 1], ""), whole.fault_lines[:, 1], _CLICKS_NEED_QIDS)
+        whole, fault = whole._replace(labels=_clicks(whole)), first_fault(fault, no_qid)
     return _finish(whole, fault)
+
+
+def _clicks(whole: _Piece) -> tf.Tensor:
+    queries = tf.gather(tf.unique(whole.qids).idx, segments.owners(whole.label_counts))
+    highest = tf.math.unsorted_segment_max(whole.labels, queries, tf.size(whole.qids))
+    return tf.cast(whole.labels >= tf.gather(highest, queries), tf.float64)
 
 
 def _with_side_files(whole: _Piece, sides: side_files.SideFiles) -> tuple[_Piece, Fault]:

@@ -83,6 +83,43 @@ def test_a_lightgbm_side_file_becomes_qids(split, tmp_path):
         split(b"1 1:1\n" * 6, "--num_clients=2")
 
 
+@pytest.mark.parametrize("method", ["auto", "random", "dirichlet"])
+def test_groups_and_weights_in_side_files_go_into_the_rows_whatever_the_method(split, tmp_path, method):
+    (tmp_path / "all.svm.group").write_text("1\n2\n")
+    (tmp_path / "all.svm.weight").write_text("3\n0.1\n1e-9\n")
+    clients = split(b"2 1:1\n0 2:1 # x\n1, 2 3:1\n", "--num_clients=2", f"--method={method}")
+    assert all_rows(clients) == [
+        b"0 qid:2 cost:0.1 2:1 # x\n",
+        b"1, 2 qid:2 cost:1e-09 3:1\n",
+        b"2 qid:1 cost:3.0 1:1\n",
+    ]
+    (tmp_path / "all.svm.group").unlink()
+    assert all_rows(split(b"2 qid:a 1:1\n" * 3, "--num_clients=1"))[0] == b"2 qid:a cost:0.1 1:1\n"
+    with pytest.raises(errors.DataError, match="one line for each row"):
+        split(b"1 1:1\n" * 4, "--num_clients=2")
+
+
+def test_weights_after_labels_stay_with_their_labels(split, tmp_path):
+    (tmp_path / "all.svm.query").write_text("2\n")
+    text = b"1:3 2:1\n0:0.5 4:1\n"
+    assert all_rows(split(text, "--num_clients=1", "--weighted_labels")) == [b"0:0.5 qid:1 4:1\n", b"1:3 qid:1 2:1\n"]
+    with pytest.raises(errors.DataError, match="`weighted_labels`"):
+        split(text, "--num_clients=1")
+
+
+@pytest.mark.parametrize(("people", "held_out", "arguments"), [(30, 6, []), (30, 6, ["--num_clients=2"]), (4, 1, [])])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_fields_value_is_in_one_part_only(split, people, held_out, arguments, seed):
+    rows = [b"1 qid:%d 1:1 # person=p%d\n" % (n % 7, n % people) for n in range(300)]
+    clients = split(b"".join(rows), "--field=person", "--test_fraction=0.2", f"--seed={seed}", *arguments)
+    train, test = (
+        {row.split()[-1] for name, held in clients.items() if name.startswith(part) for row in held}
+        for part in ("train", "test")
+    )
+    assert not train & test and (len(train), len(test)) == (people - held_out, held_out)
+    assert all_rows(clients) == sorted(rows)
+
+
 def test_a_field_names_clients_but_never_a_path(split, tmp_path):
     values = ["ann", "../../up", "/root", "..", "a b", "a%20b", "é", "", "README.md", "x" * 300, "x" * 301]
     rows = [f'1 1:1 # n={n} user = "{value}"\n'.encode() for n in range(2) for value in values]

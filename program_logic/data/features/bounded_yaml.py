@@ -23,14 +23,16 @@ _HINTS = {
 class _Loader(yaml.CSafeLoader):
     """Refuses a repeated key, where PyYAML would silently keep the last."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise _fault(key, f"the key {key.value!r} is repeated")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        # This copies merged keys into the node itself, where they may repeat. So a node is checked on its first visit.
+        if not hasattr(node, "own_keys"):
+            seen = vars(node)["own_keys"] = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                    if key.value in seen:
+                        raise _fault(key, f"the key {key.value!r} is repeated")
+                    seen.add(key.value)
+        super().flatten_mapping(node)
 
 
 # YAML 1.1 takes 1e-3 for text, and 2024-01-31 for a date, which no setting is.

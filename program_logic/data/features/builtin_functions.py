@@ -27,14 +27,21 @@ def preprocess_text(
     to_lower: bool = False,
     punctuation: str = string.punctuation,
     replace_with_whitespace: bool = False,
+    remove_quotes: bool = False,
 ) -> tf.Tensor:
-    """Removes punctuation, or turns each run of it and of spaces into one space, and lowers the case."""
+    """Removes quotation marks; removes punctuation, or makes each run of it and of spaces one; lowers the case."""
+    if remove_quotes:
+        text = _remove_quotes(text)
     marks = "".join(rf"\x{{{ord(mark):x}}}" for mark in punctuation)
     if remove_punctuation and replace_with_whitespace:
         text = tf.strings.strip(tf.strings.regex_replace(text, f"[ {marks}]+", " "))
     elif remove_punctuation and marks:
         text = tf.strings.regex_replace(text, f"[{marks}]+", "")
     return tf.strings.lower(text, encoding="utf-8") if to_lower else text
+
+
+def _remove_quotes(text: tf.Tensor) -> tf.Tensor:
+    return tf.strings.regex_replace(text, "[\"']", "")
 
 
 def natural_log(x: tf.Tensor, shift: int | float = 1.0) -> tf.Tensor:
@@ -65,5 +72,9 @@ def bucketize(x: tf.Tensor, boundaries: list) -> tf.Tensor:
     return tf.where(tf.math.is_nan(x)[..., None], float("nan"), tf.one_hot(bucket, len(boundaries) + 1))
 
 
-ON_TEXT: dict[str, Callable] = {"split_and_pad_string": split_and_pad_string, "preprocess_text": preprocess_text}
+ON_TEXT: dict[str, Callable] = {
+    "split_and_pad_string": split_and_pad_string,
+    "preprocess_text": preprocess_text,
+    "remove_quotes": _remove_quotes,
+}
 ON_NUMBERS: dict[str, Callable] = {"natural_log": natural_log, "clip": clip, "scale": scale, "bucketize": bucketize}

@@ -102,9 +102,15 @@ class Feature:
 
 @attrs.frozen
 class FeatureConfig:
-    """Features with distinct node names. Two may share a serving name only if they read the same thing."""
+    """What a YAML file declares.
+
+    Attributes:
+        features: with distinct node names. Two may share a serving name only if they read the same thing.
+        labels_to_clicks: makes a label 1 where it is its query's highest, and 0 elsewhere.
+    """
 
     features: tuple[Feature, ...] = attrs.field(default=())
+    labels_to_clicks: bool = False
 
     @features.validator
     def _check_names(self, _: object, features: tuple[Feature, ...]) -> None:
@@ -137,21 +143,32 @@ def parse_feature_config(document: Any) -> FeatureConfig:
         name = key.get("name", QID)
         serving_info = {"name": name, **_checked_entry(key).get("serving_info", {})}
         entries.insert(0, {"node_name": name, "trainable": False, **key, "name": QID, "serving_info": serving_info})
-    if given.get("label", {}).get("preprocessing_info"):
-        raise errors.UserError("label: preprocessing_info is not supported. The label is used as the line has it.")
+    with errors.prefixed("label"):
+        clicks = _makes_clicks(given.get("label", {}))
     features = []
     for number, entry in enumerate(entries, 1):
         with errors.prefixed(f"feature {entry.get('name', number) if isinstance(entry, dict) else number}"):
             features.append(_feature(_checked_entry(entry)))
-    config = FeatureConfig(tuple(features))
-    if unused := [key for key in (*_UNUSED_KEYS, "label") if any(key in entry for entry in (document, *entries))]:
+    config = FeatureConfig(tuple(features), clicks)
+    unused = [key for key in _UNUSED_KEYS if any(key in entry for entry in entries)]
+    if unused := unused + ["label"] * ("label" in document and not clicks):
         logging.getLogger("fedlight").warning("These ml4ir keys have no effect here: %s.", ", ".join(unused))
     return config
+
+
+def _makes_clicks(label: dict[str, Any]) -> bool:
+    """Of ml4ir's two functions for labels, `one_hot_vectorize_label` is what every multiclass model here does."""
+    steps = _checked({"preprocessing_info": label.get("preprocessing_info")}, preprocessing_info=list)
+    names = {Step(**_checked(step, fn=str, args=dict)).fn for step in steps.get("preprocessing_info", [])}
+    known = "convert_label_to_clicks", "one_hot_vectorize_label"
+    _require(names <= {*known}, f"its preprocessing_info can hold only {' and '.join(known)}")
+    return known[0] in names
 
 
 def _feature(entry: dict[str, Any]) -> Feature:
     name = entry.get("name", "")
     serving = _checked(entry.get("serving_info", {}), name=str, required=bool, default_value=object)
+    serving.setdefault("default_value", entry.get("default_value"))
     dtype = "float" if _INDICES.fullmatch(name) else "" if entry.get("trainable", True) else "string"
     steps = tuple(Step(**_checked(step, fn=str, args=dict)) for step in entry.get("preprocessing_info", []))
     given = {"name": name, "node_name": name, "dtype": dtype} | {key: entry[key] for key in _KEYS if key in entry}
@@ -159,6 +176,8 @@ def _feature(entry: dict[str, Any]) -> Feature:
 
 
 def _default(value: Any, dtype: str) -> Any:
+    if value in (0, ""):  # ml4ir's configs write either for "nothing", whatever the dtype.
+        value = None
     if dtype == "string":
         _require(isinstance(value, str | None), "default_value must be text, as the dtype is string. Put it in quotes.")
         return value or ""
@@ -170,7 +189,13 @@ def _default(value: Any, dtype: str) -> Any:
 
 
 def _checked_entry(entry: Any) -> dict[str, Any]:
-    return _checked(entry, **_KEYS, preprocessing_info=list, serving_info=dict, **dict.fromkeys(_UNUSED_KEYS, object))
+    return _checked(
+        entry,
+        **_KEYS,
+        preprocessing_info=list,
+        serving_info=dict,
+        **dict.fromkeys(("default_value", *_UNUSED_KEYS), object),
+    )
 
 
 def _checked(entry: Any, **kinds: type) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from program_logic import errors
 from program_logic.data import limits
 from program_logic.data.faults import Fault, first_fault
 from program_logic.data.features import fields, layout
-from program_logic.data.features.feature_config import Feature, FeatureConfig, load_feature_config
+from program_logic.data.features.feature_config import Feature, FeatureConfig, Step, load_feature_config
 from program_logic.data.rows import Entries, Rows
 from program_logic.data.svmlight import decoding
 
@@ -90,8 +90,19 @@ class Features:
 
     def settings(self) -> dict[str, Any]:
         """The settings as JSON values. The functions themselves are not among them."""
-        left_out = attrs.filters.exclude("preprocessing_keys_to_fns", "_layout")
-        return attrs.asdict(self, filter=left_out)
+        # A warm start compares the config with that of a released model, which may be older than `labels_to_clicks`.
+        unused = [] if self.config.labels_to_clicks else ["labels_to_clicks"]
+        return attrs.asdict(self, filter=attrs.filters.exclude("preprocessing_keys_to_fns", "_layout", *unused))
+
+    @classmethod
+    def from_settings(
+        cls, settings: Mapping[str, Any], preprocessing_keys_to_fns: Mapping[str, Callable] | None = None
+    ) -> "Features":
+        """The inverse of `settings`, also for what an earlier release wrote. Raises `UserError` as the class does."""
+        stored = settings["config"]
+        features = (Feature(**f | {"steps": tuple(Step(**step) for step in f["steps"])}) for f in stored["features"])
+        built: dict[str, Any] = {"config": FeatureConfig(**stored | {"features": tuple(features)})}
+        return cls(**{**settings, **built}, preprocessing_keys_to_fns=preprocessing_keys_to_fns or {})
 
     def transform(self, rows: Rows) -> tuple[Rows, Fault]:
         """Rows whose `indices` are columns, in any order within a row and perhaps repeated."""
@@ -114,6 +125,10 @@ class Features:
         elif self.ignore_high_indices:
             part = part.select((part.keys >= 0) & (part.keys <= self._highest_index))
         return part._replace(keys=part.keys + self.offset) if self.offset else part
+
+    def groups(self) -> list[tuple[str, range]]:
+        """The name and the columns of each input that spans several, such as a text's tokens."""
+        return [(b.feature.node_name, b.columns) for b in self._layout.blocks if b.columns and len(b.columns) > 1]
 
     def column_name(self, column: int) -> str:
         """What reports and messages call a column of the model."""

@@ -15,13 +15,13 @@ import tensorflow as tf
 from program_logic import errors
 from program_logic.data import faults, limits
 from program_logic.data.features import feature_config, fields
-from program_logic.data.svmlight import decoding, streaming
+from program_logic.data.svmlight import decoding, side_files, streaming
 
 _DRAWS_AT_ONCE = 2**14
 _MOST_SHARES = 2**26  # Labels times clients, at 8 bytes each.
-# What to do about high or repeated indices is for training to decide.
-_LENIENT = decoding.DecodeOptions(max_index=None, repeated_indices="last")
-_BEFORE_THE_PAIRS = re.compile(rb"(?:[^\w.+,:#-]*[\w.+,-]+(?![\w.+,:-]))*")  # Words with no colon after them.
+_QID = re.compile(rb"[^\w#]*qid:\s*[^\s#]+")
+# Labels end in a weight or where no comma joins on another number.
+_LABELS_AND_QID = re.compile(rb"[^\w.+-]*[\w.+-]+(?:[^\w.+#-]*,[^\w.+-]*[\w.+-]+)*(?::[\w.+-]+)?(?:%s)?" % _QID.pattern)
 
 
 @attrs.frozen
@@ -50,6 +50,8 @@ class Keyed(NamedTuple):
     lines: list[bytes]  # As written, each with a line end.
     numbers: list[int]
     labels: np.ndarray  # Each row's first label, or 0 if it has none.
+    labelled: np.ndarray
+    weights: np.ndarray
     qids: list[bytes]
     fields: list[bytes]
 
@@ -59,70 +61,78 @@ class Keyed(NamedTuple):
             raise errors.DataError(f"{self.path}:{self.numbers[np.argmax(bad)]}: {cause}")
 
 
-def read_keyed(path: str, field: str | None = None) -> Iterator[Keyed]:
-    """The rows of `path`. Each must have the comment field `field`, if that is given."""
+def read_keyed(path: str, field: str | None = None, weighted_labels: bool = False) -> Iterator[Keyed]:
+    """The rows of the svmlight file at `path`. Each must have the comment field `field`, if that is given."""
+    # What to do about high or repeated indices is for training to decide.
+    options = decoding.DecodeOptions(None, "last", weighted_labels)
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
-    def keys(lines: tf.Tensor) -> tuple[faults.Fault, tf.Tensor, tf.Tensor, tf.Tensor]:
-        rows, fault = decoding.decode_lines(lines, _LENIENT)
+    def keys(lines: tf.Tensor) -> tuple[faults.Fault, tuple[tf.Tensor, ...]]:
+        rows, fault = decoding.decode_lines(lines, options)
         values = tf.zeros([0], tf.string)
         if field:
             feature = feature_config.Feature(field, field, field, dtype="string", required=True)
             found, field_fault = fields.read([feature], rows.qids, rows.comments, rows.lines)
             values, fault = found[field], faults.first_fault(fault, field_fault)
-        return fault, fields.firsts(rows.labels, rows.label_counts), rows.qids, values
+        labels = fields.firsts(rows.labels, rows.label_counts)
+        return fault, (labels, rows.label_counts > 0, rows.weights, rows.qids, values)
 
     for lines, numbers in streaming.row_batches(path):
-        fault, labels, qids, values = keys(tf.constant(np.array(lines, object)))
+        fault, found = keys(tf.constant(np.array(lines, object)))
         if cause := fault.cause.numpy():
             raise errors.DataError(f"{path}:{numbers[int(fault.line) - 1]}: {cause.decode()}")
         lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
         if not lines[-1].endswith((b"\n", b"\r")):
             lines[-1] += b"\n"
-        batch = Keyed(path, lines, numbers, labels.numpy(), qids.numpy().tolist(), values.numpy().tolist())
+        labels, labelled, weights, qids, values = (part.numpy() for part in found)
+        batch = Keyed(path, lines, numbers, labels, labelled, weights, qids.tolist(), values.tolist())
         # Bytes that are not UTF-8 all read as this character, which would merge different clients.
         batch.refuse(["\ufffd".encode() in value for value in batch.fields], f"the field {field} is not UTF-8 text")
         yield batch
 
 
-def with_queries(batches: Iterator[Keyed], query_file: str) -> Iterator[Keyed]:
-    """Groups rows as LightGBM's side file says. A client's file must stand alone, so each row gains `qid:N`."""
-    qids = itertools.chain.from_iterable(
-        itertools.repeat(b"%d" % query, size) for query, size in enumerate(_group_sizes(query_file), 1)
-    )
+def with_side_files(batches: Iterator[Keyed], sides: side_files.SideFiles) -> Iterator[Keyed]:
+    """A client's file must stand alone, so each row gains its group as `qid:N` and its weight as `cost:W`."""
+    done = 0
     for batch in batches:
-        batch.refuse([bool(qid) for qid in batch.qids], f"the row has a qid already, so do without {query_file}")
-        found = list(itertools.islice(qids, len(batch.lines)))
-        batch.refuse(np.arange(len(batch.lines)) >= len(found), f"the groups in {query_file} end before this row")
-        yield batch._replace(qids=found, lines=list(map(_with_qid, batch.lines, found)))
-    if next(qids, None):
-        raise errors.DataError(f"{query_file}: its groups add up to more rows than the data has")
+        rows, done = np.arange(done, done + len(batch.lines)), done + len(batch.lines)
+        words = [b""] * len(rows)
+        if len(sides.query_ends):
+            batch.refuse([bool(qid) for qid in batch.qids], "the row has a qid already, so do without the groups")
+            batch.refuse(rows >= int(sides.query_ends[-1]), "the groups in its side file end before this row")
+            batch = batch._replace(qids=[b"%d" % query for query in sides.queries_of(rows).numpy() + 1])
+            words = [b" qid:" + qid for qid in batch.qids]
+        if len(sides.weights):
+            batch.refuse(batch.weights != 1, "the row has a weight, and the file has a .weight file too")
+            weights = sides.weights_of(rows).numpy().astype(bytes)
+            words = [word + b" cost:" + weight for word, weight in zip(words, weights, strict=True)]
+        yield batch._replace(lines=[_inserted(*each) for each in zip(batch.lines, words, batch.labelled, strict=True)])
+    sides.require_fit(batch.path, done)
 
 
-def _with_qid(line: bytes, qid: bytes) -> bytes:
-    return _BEFORE_THE_PAIRS.sub(lambda labels: labels[0] + b" qid:%s" % qid + b" " * (not labels[0]), line, count=1)
-
-
-def _group_sizes(path: str) -> Iterator[int]:
-    for batch in streaming.row_batches(path):
-        for line, number in zip(*batch, strict=True):
-            size = re.fullmatch(rb"\s*(\d{1,15})(?:\.0*)?\s*", line.removeprefix(codecs.BOM_UTF8))
-            if not size:
-                raise errors.DataError(f"{path}:{number}: expected one whole number, the count of a query's rows")
-            yield int(size[1])
+def _inserted(line: bytes, words: bytes, labelled: bool) -> bytes:
+    """`line` with `words` before its pairs."""
+    head = (_LABELS_AND_QID if labelled else _QID).match(line)
+    at = head.end() if head else 0
+    return line[:at] + words + b" " * (not at) + line[at:]
 
 
 _Dealer = Callable[[Keyed, list[bool]], list]
 
 
 def deal(batches: Iterable[Keyed], split: Split) -> Iterator[Dealt]:
-    """Gives every row a part and a client. The rows of a query are held out together, whatever the method."""
+    """Gives every row a part and a client. Rows with one value of the field, or else one qid, share a part."""
     for_test, *for_parts = (np.random.default_rng([stream, split.seed % 2**64]) for stream in range(3))
-    holdouts = _holdouts(for_test, split.test_fraction)
-    of_query: dict[bytes, bool] = collections.defaultdict(lambda: next(holdouts))
+    holdouts = _holdouts(for_test, split.test_fraction, few=split.method == "field")
+    of_group: dict[bytes, bool] = collections.defaultdict(lambda: next(holdouts))
     dealer = _dealer(split, for_parts)
     for batch in batches:
-        held_out = [bool(split.test_fraction) and (of_query[qid] if qid else next(holdouts)) for qid in batch.qids]
+        if not split.test_fraction:
+            held_out = [False] * len(batch.lines)
+        elif split.method == "field":
+            held_out = [of_group[value] for value in batch.fields]
+        else:
+            held_out = [of_group[qid] if qid else next(holdouts) for qid in batch.qids]
         yield Dealt(batch.lines, held_out, dealer(batch, held_out))
 
 
@@ -134,16 +144,15 @@ def _dealer(split: Split, randoms: list[np.random.Generator]) -> _Dealer:
     turns = [_turns(random, split.num_clients) for random in randoms]  # Each part is even on its own.
     if split.method == "random":
         return lambda _, held_out: [next(turns[part]) for part in held_out]
-    if split.method == "field":
-        of_value: dict[bytes, int] = collections.defaultdict(lambda: next(turns[0]))
-        return lambda batch, _: [of_value[value] for value in batch.fields]
-    of_query: list[dict[bytes, int]] = [collections.defaultdict(part.__next__) for part in turns]
+    of_key: list[dict[bytes, int]] = [collections.defaultdict(part.__next__) for part in turns]
 
-    def by_query(batch: Keyed, held_out: list[bool]) -> list[int]:
-        batch.refuse([not qid for qid in batch.qids], "the row has no qid; give `query_file`, or another `method`")
-        return [of_query[part][qid] for part, qid in zip(held_out, batch.qids, strict=True)]
+    def by_key(batch: Keyed, held_out: list[bool]) -> list[int]:
+        if split.method == "query":
+            batch.refuse([not qid for qid in batch.qids], "the row has no qid; give `query_file`, or another `method`")
+        keys = batch.qids if split.method == "query" else batch.fields
+        return [of_key[part][key] for part, key in zip(held_out, keys, strict=True)]
 
-    return by_query
+    return by_key
 
 
 def _skewed(clients: int, alpha: float, random: np.random.Generator) -> _Dealer:
@@ -175,10 +184,15 @@ def _turns(random: np.random.Generator, clients: int) -> Iterator[int]:
         yield from random.permuted(rounds, axis=1).ravel().tolist()
 
 
-def _holdouts(random: np.random.Generator, fraction: float) -> Iterator[bool]:
-    """Evenly spaced trues, shuffled within short runs, so that even a small file gives up just its fraction."""
+def _holdouts(random: np.random.Generator, fraction: float, few: bool) -> Iterator[bool]:
+    """Evenly spaced trues, shuffled within short runs, so that even a small file gives up just its fraction.
+
+    A field may have as `few` values as there are hospitals, so its first run is only shifted, never shuffled.
+    """
     run = math.ceil(min(2 / min(fraction, 1 - fraction), _DRAWS_AT_ONCE))
     count = _DRAWS_AT_ONCE // run * run
+    if few:
+        yield from (np.diff(np.floor(np.arange(run + 1) * fraction + random.uniform(0.5, 1))) > 0).tolist()
     for start in itertools.count(0, count):
         marks = np.diff(np.round(np.arange(start, start + count + 1) * fraction)) > 0
         yield from random.permuted(marks.reshape(-1, run), axis=1).ravel().tolist()

@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from program_logic.data import limits, segments
 from program_logic.data.faults import Fault, fault_where, first_fault, no_fault
-from program_logic.data.faults import describe_fault as describe_fault
 from program_logic.data.rows import Rows
 from program_logic.data.svmlight import grammar, parsing
 

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from program_logic import errors
 from program_logic.data import segments
 from program_logic.data.faults import Fault, fault_where, first_fault
-from program_logic.data.svmlight import grammar
+from program_logic.data.svmlight import files, grammar
 
 _GROUPS, _WEIGHTS = "its .query or .group file", "its .weight file"
 
@@ -40,6 +41,11 @@ class SideFiles(NamedTuple):
         }
         return first_fault(self.fault, fault_where(list(checks.values()), tf.zeros([1], tf.int64), list(checks)))
 
+    def require_fit(self, path: str, row_count: int) -> None:
+        """`check`, eagerly: raises `DataError` for the data file at `path`."""
+        if cause := self.check(row_count).cause.numpy():
+            raise errors.DataError(f"{path}: {cause.decode()}")
+
     def _weighs_queries(self) -> tf.Tensor:
         return tf.equal(tf.size(self.weights), tf.size(self.query_ends))
 
@@ -50,6 +56,15 @@ def decode(groups: tf.Tensor | bytes, weights: tf.Tensor | bytes) -> SideFiles:
     amounts, weight_fault = _numbers(weights, grammar.NUMBER, _WEIGHTS, "one number of 0 or more")
     ends = tf.cumsum(tf.cast(tf.round(sizes), tf.int64))
     return SideFiles(ends, tf.cast(amounts, tf.float32), first_fault(group_fault, weight_fault))
+
+
+def load(groups_path: str | None, weights_path: str | None) -> SideFiles:
+    """Reads and decodes side files in this process. Raises `DataError` for one that cannot be opened."""
+    texts = [files.read_in_process(path) if path else (b"", "") for path in (groups_path, weights_path)]
+    for path, (_, cause) in zip((groups_path, weights_path), texts, strict=True):
+        if cause:
+            raise errors.DataError(f"{path}: {cause}")
+    return decode(texts[0][0], texts[1][0])
 
 
 def _numbers(text: tf.Tensor | bytes, pattern: str, name: str, expected: str) -> tuple[tf.Tensor, Fault]:

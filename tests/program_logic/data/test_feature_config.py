@@ -56,6 +56,32 @@ def test_anchors_and_merges_work(load):
     assert [(f.name, f.dtype, f.trainable) for f in config.features] == [("a", "float", False), ("b", "float", False)]
 
 
+def test_merges_can_be_chained_and_still_refuse_a_repeated_key(load):
+    chain = "- &a {name: a, dtype: float}\n- &b {<<: *a, name: b, trainable: no}\n- &c {<<: [*b, *a], name: c}\n"
+    config = load("rank: {<<: &r {<<: {name: x, dtype: int}, name: r}}\nfeatures:\n" + chain + "- {<<: *r, name: d}")
+    assert [(f.name, f.dtype, f.trainable) for f in config.features] == [
+        ("r", "int64", True),
+        ("a", "float", True),
+        ("b", "float", False),
+        ("c", "float", False),
+        ("d", "int64", True),
+    ]
+    with pytest.raises(errors.UserError, match=":4: the key 'name' is repeated"):
+        load(chain + "- {<<: {name: x, name: y}}")
+
+
+def test_ml4irs_defaults_and_label_functions_read(load):
+    config = load("""
+        query_key: {name: key, dtype: string, default_value: 0}
+        label: {name: kind, preprocessing_info: [{fn: one_hot_vectorize_label}], default_value: ""}
+        features:
+          - {name: a, dtype: float, default_value: 2.5}
+          - {name: b, dtype: int64, default_value: 1, serving_info: {default_value: 7}}
+        """)
+    assert [feature.default_value for feature in config.features] == ["", 2.5, 7] and not config.labels_to_clicks
+    assert load("label: {preprocessing_info: [{fn: convert_label_to_clicks, args: {dtype: int}}]}").labels_to_clicks
+
+
 def test_ml4irs_other_keys_read_with_a_warning(load, caplog):
     config = load("""
         query_key: {name: query_id, dtype: string, trainable: false, log_at_inference: true, tfrecord_type: context}
@@ -86,6 +112,7 @@ def test_ml4irs_other_keys_read_with_a_warning(load, caplog):
         ("- {name: f_1, dtype: flaot}", "Did you mean 'float'"),
         ("- {name: f_1, dtype: string}", "an index holds a number"),
         ("- {name: f_1, serving_info: {default_value: 3}}", "an absent index is 0"),
+        ("label: {preprocessing_info: [{fn: natural_log}]}", "label: its preprocessing_info can hold only"),
         ("- {name: f_9-3}", "must ascend"),
         ("- {name: two words, dtype: string}", "name must be"),
         ("- {name: price}", "needs a dtype"),

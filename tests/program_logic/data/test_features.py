@@ -8,6 +8,7 @@ import tensorflow as tf
 import yaml
 
 from program_logic import errors
+from program_logic.data.features import builtin_functions
 from program_logic.data.features.feature_config import TOKEN_BUCKETS, parse_feature_config
 from program_logic.data.features.features import Features
 from program_logic.data.svmlight import decoding
@@ -325,3 +326,17 @@ def test_an_index_cannot_be_both_trained_and_left_out():
 def test_settings_are_json():
     settings = json.loads(json.dumps(build(NUMERIC, {"unused": abs}, num_features=9).settings()))
     assert settings["num_features"] == 9 and settings["config"]["features"][0]["steps"][0]["args"] == {"shift": 2}
+
+
+def test_quotation_marks_can_be_removed_and_other_punctuation_kept():
+    text = tf.constant(['"It\'s", ok'])
+    assert builtin_functions.preprocess_text(text, remove_quotes=True).numpy().tolist() == [b"Its, ok"]
+    assert builtin_functions.ON_TEXT["remove_quotes"](text).numpy().tolist() == [b"Its, ok"]
+
+
+def test_features_come_back_from_their_settings_and_name_what_spans_columns():
+    buckets = {"name": "f_2", "preprocessing_info": [{"fn": "bucketize", "args": {"boundaries": [1, 2]}}]}
+    config = parse_feature_config([{"name": "title", "dtype": "string", "hash_buckets": 4}, buckets])
+    features = Features(hash_buckets=9, config=config, weighted_labels=True)
+    assert Features.from_settings(json.loads(json.dumps(features.settings()))) == features
+    assert features.groups() == [("title", range(4)), ("f_2", range(4, 7))]

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from program_logic.data import packing, site_rows
-from program_logic.data.features.features import Features
+from program_logic.data.features.features import FeatureConfig, Features
 from program_logic.data.svmlight import files
 
 ROWS = b"1 1:1\n0 2:1\n# note\n\n2 1:3\n"
@@ -79,6 +79,15 @@ def test_a_side_file_that_does_not_fit_makes_the_client_unreadable(pack, content
     clients = pack(contents)
     assert cause in clients.fault_causes[0, packing.UNREADABLE].numpy()
     assert clients.headers[0, packing.ROWS] == 0 == len(clients.weights)
+
+
+def test_clicks_are_each_querys_highest_labels():
+    def pack(text, groups=b""):
+        return packing.pack_client(files.Texts(text, b"", groups, b""), Features(config=FeatureConfig((), True)))
+
+    assert pack(b"1 qid:a\n3 qid:b\n0 qid:a\n3 qid:b\n2 qid:b\n").labels.numpy().tolist() == [1, 1, 0, 1, 0]
+    assert pack(ROWS, b"2\n1\n").labels.numpy().tolist() == [1, 0, 1]
+    assert b"no qid" in pack(ROWS).fault_causes[0, packing.UNREADABLE].numpy()
 
 
 def test_the_fingerprint_covers_all_that_was_parsed_and_nothing_else(pack):
