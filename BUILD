@@ -5,22 +5,25 @@ load("//tools/bazel:pytest.bzl", "pytest_test")
 
 # The library. Nothing here depends on a target of program/.
 
-ERRORS = [
+BASE = [
     "program_logic/__init__.py",
     "program_logic/errors.py",
+    "program_logic/job.py",
+    "program_logic/options.py",
 ]
 
 TRAINING = glob(["program_logic/training*.py"])
 
 py_library(
-    name = "errors",
-    srcs = ERRORS,
+    name = "base",
+    srcs = BASE,
+    data = ["program_logic/__init__.pyi"],
 )
 
 py_library(
     name = "data",
     srcs = glob(["program_logic/data/**/*.py"]),
-    deps = [":errors"],
+    deps = [":base"],
 )
 
 py_library(
@@ -32,7 +35,7 @@ py_library(
 py_library(
     name = "training",
     srcs = TRAINING,
-    deps = [":errors"],
+    deps = [":base"],
 )
 
 py_library(
@@ -45,18 +48,15 @@ py_library(
 )
 
 py_library(
-    name = "recipe",
+    name = "processes",
     srcs = glob(
-        ["program_logic/*.py"],
-        exclude = ERRORS + TRAINING,
+        [
+            "program_logic/*.py",
+            "program_logic/privacy/**/*.py",
+        ],
+        exclude = BASE + TRAINING,
     ),
     deps = [":computations"],
-)
-
-py_library(
-    name = "privacy",
-    srcs = glob(["program_logic/privacy/**/*.py"]),
-    deps = [":recipe"],
 )
 
 # What a user runs.
@@ -82,7 +82,7 @@ COMMANDS = {
 py_library(
     name = "cli",
     srcs = CLI,
-    deps = [":errors"],
+    deps = [":base"],
 )
 
 py_library(
@@ -119,7 +119,7 @@ py_library(
     ),
     deps = [
         ":outputs",
-        ":privacy",
+        ":processes",
         ":runtimes",
     ],
 )
@@ -158,13 +158,13 @@ TESTS = {
     "tests/program/runtimes": [":fedlight"],
     "tests/program/site": [":fedlight"],
     "tests/program_logic/computations": [
-        ":recipe",
+        ":processes",
         ":runtimes",
     ],
     "tests/program_logic/data": [":data"],
     "tests/program_logic/models": [":models"],
     "tests/program_logic/privacy": [
-        ":privacy",
+        ":processes",
         ":runtimes",
     ],
 }

@@ -13,6 +13,7 @@ from absl import flags as absl_flags
 
 from program import flags, settings
 from program_logic import errors
+from program_logic.options import fields
 
 log = logging.getLogger("fedlight")
 T = TypeVar("T")
@@ -44,7 +45,7 @@ def run(options: type[T], command: Callable[[T], None], usage: str) -> NoReturn:
 
 def with_flags(message: str, options: type = settings.Settings) -> str:
     """Words a library's message for the command line: `task=ranking`, in backticks, becomes --task=ranking."""
-    names = "|".join({*flags.define(options), *flags.define(settings.Settings)})
+    names = "|".join(fields(options) | fields(settings.Settings))
     return re.sub(f"`((?:{names})(?:=[^`]*)?)`", r"--\1", message)
 
 
@@ -53,11 +54,16 @@ def _describe(flag: absl_flags.Flag) -> str:
     return f"  --{flag.name}{default}\n" + absl_flags.text_wrap(flag.help, length=100, indent=" " * 6)
 
 
-def _quieten(options: type) -> None:
+def configure_tensorflow() -> None:
+    """Has no effect once TensorFlow is imported."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # oneDNN speeds up none of our ops, and its allocator holds on to memory.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+def _quieten(options: type) -> None:
+    configure_tensorflow()
     warnings.simplefilter("ignore")
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)

@@ -6,12 +6,12 @@ DATA is a folder (one client a file), a glob, one file, or a manifest CSV. With 
 --flagfile=FILE reads flags from a file, one a line.
 """
 
-from program import cli, flags, program
+from program import cli, program
 from program.settings import Settings
 
 
 def _train(settings: Settings) -> None:
-    program.run(settings, ["python", "-m", "program.main", *flags.words(settings)])
+    print(program.run(settings).closing_message())
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ import attrs
 from program import cli, flags, settings
 from program.outputs import durable
 from program.runtimes.selection import open_runtime
-from program_logic import errors
+from program_logic import errors, job
 
 
 @attrs.frozen
@@ -26,9 +26,9 @@ class Plan:
     secure_sum_bound: float = flags.number(2.0**14, "Where a coordinate of a client's rows * update is clipped.")
     total_rounds: int = flags.integer(200, "The rounds that the platform will run, for the server's schedule.")
     seed: int = flags.integer(0, "Fixes shuffles and initial weights.", 0, 2**63 - 1)
-    reading: settings.Reading = attrs.field(factory=settings.Reading)
-    model: settings.Model = attrs.field(factory=settings.Model)
-    tuning: settings.Tuning = attrs.field(factory=settings.Tuning)
+    reading: job.Reading = attrs.field(factory=job.Reading)
+    model: job.Model = attrs.field(factory=job.Model)
+    tuning: job.Tuning = attrs.field(factory=job.Tuning)
 
     def __attrs_post_init__(self) -> None:
         if not self.train_data or not self.output_dir:
@@ -49,20 +49,18 @@ def write_plan(plan: Plan) -> None:
 
 
 def _build(plan: Plan) -> dict[str, bytes]:
-    rounds = settings.Rounds(total_rounds=plan.total_rounds, seed=plan.seed)
-    run = settings.Settings(reading=plan.reading, model=plan.model, tuning=plan.tuning, rounds=rounds)
-    with open_runtime(run.runtime) as runtime:
+    rounds, bound = job.Rounds(plan.total_rounds, plan.seed), plan.secure_sum_bound if plan.secure_sum else None
+    asked = job.Job(plan.reading, plan.model, plan.tuning, rounds, secure_sum_bound=bound).with_files()
+    with open_runtime(settings.Runtime()) as runtime:
         source = runtime.source(runtime.list_clients(plan.train_data))
 
-        from program import preparation
-        from program_logic.computations import forms, secure_averaging
+        from program_logic import processes
+        from program_logic.computations import forms
 
-        loader = preparation.build_loader(run.reading)
-        prepared = asyncio.run(preparation.prepare_new(run, loader, preparation.FirstPass(run, source)))
-        averaging = secure_averaging.SecureAveraging(plan.secure_sum_bound) if plan.secure_sum else None
-        process = prepared.process(run, averaging, use_xla=False)
+        completed, weights = asyncio.run(processes.complete_job(asked, source))
+        process = processes.build_processes(completed, weights, use_xla=False).training
         files = forms.serialise_plan(process, process.initialize())
-    return {**files, "recipe.json": json.dumps(prepared.recipe.to_json(), indent=2).encode()}
+    return {**files, "recipe.json": json.dumps(completed.to_json()["recipe"], indent=2).encode()}
 
 
 def main() -> None:

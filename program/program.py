@@ -1,91 +1,139 @@
 """The federated program: it builds the components and hands them to `train_model`."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import concurrent.futures
+import logging
+import os
+from collections.abc import Coroutine
 from typing import Any
 
 import attrs
 
-from program import demo, identity
+from program import demo, flags
 from program.outputs.folder import OutputFolder, open_folder
 from program.outputs.record import RunRecord, population
 from program.runtimes.selection import Clients, Runtime, open_runtime
 from program.settings import Settings
 
+log = logging.getLogger("fedlight")
 
-def run(settings: Settings, command: Sequence[str]) -> None:
-    """Trains, resumes, or finds the run finished. `command` goes into the report."""
-    shaping = identity.shaping_settings(settings)
+
+def run(settings: Settings) -> OutputFolder:
+    """Trains, resumes, or finds the run finished. Returns the folder that holds the result."""
+    settings = attrs.evolve(settings, job=settings.job.with_files())
+    total_rounds, data = settings.job.rounds.total_rounds, settings.data
     with open_folder(settings.output_dir) as folder, open_runtime(settings.runtime) as runtime:
-        data = attrs.astuple(settings.data) if settings.data.train_data else demo.write_digits(folder.path / ".digits")
-        train, test = map(runtime.list_clients, data)
-        record = RunRecord(shaping, population(train), population(test))
-        facts = folder.saved_facts(record, settings.rounds.total_rounds)
-        if not folder.is_finished(settings.rounds.total_rounds):
-            asyncio.run(_train(settings, command, folder, runtime, train, test, record, facts))
-        print(folder.closing_message())
+        named = (data.train_data, data.test_data) if data.train_data else demo.write_digits(folder.path / ".digits")
+        train, test = map(runtime.list_clients, named)
+        record = RunRecord(settings.job.identity(), population(train), population(test))
+        saved_job = folder.saved_facts(record, total_rounds)
+        if not folder.is_finished(total_rounds):
+            if saved_job:
+                settings = attrs.evolve(settings, job=settings.job.completed_as(saved_job))
+            _run_to_end(_train(settings, folder, runtime, record, train, test), runtime.context)
+    return folder
 
 
 async def _train(
-    settings: Settings,
-    command: Sequence[str],
-    folder: OutputFolder,
-    runtime: Runtime,
-    train: Clients,
-    test: Clients,
-    record: RunRecord,
-    facts: Mapping[str, Any] | None,
+    settings: Settings, folder: OutputFolder, runtime: Runtime, record: RunRecord, train: Clients, test: Clients
 ) -> None:
     # These import TensorFlow, which a refused or finished run does not wait for.
-    from program import preparation, privacy
-    from program.outputs import managers, report
-    from program_logic import training
-    from program_logic.computations import evaluation
+    from program import ledger
+    from program.outputs import checkpoints, managers, releases, report
+    from program_logic import processes, training, training_rounds, user_code
     from program_logic.models import serving
+    from program_logic.privacy import accounting
+    from program_logic.privacy.run import PrivateRun
 
-    rounds, outputs = settings.rounds, settings.outputs
-    train_source, test_source = runtime.source(train, rounds.seed), runtime.source(test) if test else None
-    regime = privacy.choose_regime(settings, train_source, test, folder)
-    loader = preparation.build_loader(settings.reading, regime.private)
-    if facts is None:
-        prepared = await preparation.prepare_new(settings, loader, regime, test_source)
-    else:
-        prepared = preparation.prepare_resumed(settings, loader, facts)
-    await regime.begin(prepared, facts)
-    model, process = prepared.model, prepared.process(settings, regime.averaging(), runtime.has_xla)
-    skip = settings.reading.skip_bad_clients
+    job, outputs = settings.job, settings.outputs
 
-    with managers.open_managers(
-        folder,
-        attrs.evolve(record, facts=facts or {"recipe": prepared.recipe.to_json(), **regime.facts()}),
-        total_rounds=rounds.total_rounds,
-        keep_checkpoints=outputs.keep_checkpoints,
-        keep_every_k=outputs.keep_every_k,
-        export=lambda directory, weights: serving.export_model(directory, model, weights),
-        describe=lambda: {"task": model.spec.task, "privacy": regime.privacy_spent()},
-        write_report=lambda path, result: report.write_report(
+    # The data sources. A private run reads its training clients only through a ledger of what it has spent.
+    train_data_source = runtime.source(train, job.rounds.seed)
+    test_data_source = runtime.source(test) if test else None
+    private_run = None
+    if job.privacy.dp_epsilon and job.privacy.dp_delta:
+        budget = accounting.Budget(job.privacy.dp_epsilon, job.privacy.dp_delta)
+        spending = ledger.open_ledger(folder.checkpoints / "privacy", resuming=folder.saved_round is not None)
+        private_run = PrivateRun(train_data_source, budget, spending, job.rounds.total_rounds)
+        if {(c.site, os.path.abspath(c.path)) for c in train} & {(c.site, os.path.abspath(c.path)) for c in test}:
+            log.warning("Warning: some training files are test files too. Test metrics are exact, and give those away.")
+
+    # The first pass completes a new job. A resumed one is complete, and its weights are in the checkpoint.
+    initial_weights = None
+    if job.hyperparameters is None:
+        job, initial_weights = await processes.complete_job(job, train_data_source, test_data_source, private_run)
+    assert job.hyperparameters
+
+    # The processes, and the rules for each attempt at a round.
+    built = processes.build_processes(job, initial_weights)
+    own_rule = settings.retries.should_discard_round
+    should_discard_round = training_rounds.discard_rule(user_code.load_function(own_rule) if own_rule else None)
+    begin_attempt = None
+    if private_run and job.noise:
+        parts = await private_run.begin(built.loader, job.hyperparameters, job.noise)
+        train_data_source, begin_attempt = parts.cohorts, parts.attempts.begin
+        should_discard_round = parts.attempts.guard(should_discard_round)
+
+    # The program state manager.
+    program_state_manager = checkpoints.CheckpointManager(
+        folder.checkpoints,
+        outputs.keep_checkpoints,
+        outputs.keep_every_k,
+        attrs.evolve(record, facts=job.to_json()).to_bytes(),
+    )
+
+    # The release managers.
+    model_output_manager = releases.ModelManager(
+        folder.model, folder.periodic_models, lambda path, weights: serving.export_model(path, built.model, weights)
+    )
+    result_manager = releases.SummaryManager(
+        folder.summary,
+        lambda: {"task": built.model.spec.task, "privacy": private_run and private_run.spent()},
+        folder.report,
+        lambda path, result: report.write_report(
             path,
             metrics_dir=folder.metrics,
             evaluation=result.evaluation,
-            model=model,
+            model=built.model,
             weights=result.weights,
-            privacy=regime.privacy_spent(),
-            command=command,
+            privacy=private_run.spent() if private_run else None,
+            command=["python", "-m", "program.main", *flags.words(settings)],
         ),
-    ) as release_managers:
+    )
+    with managers.metrics_managers(folder, job.rounds.total_rounds) as (train_metrics, test_metrics):
         await training.train_model(
-            train_process=process,
-            train_data_source=regime.cohorts(),
-            train_per_round_clients=prepared.recipe.clients_per_round,
-            train_total_rounds=rounds.total_rounds,
-            should_discard_round=regime.discard_rule(),
-            max_round_retries=rounds.max_round_retries,
-            begin_attempt=regime.begin_attempt,
+            train_process=built.training,
+            train_data_source=train_data_source,
+            train_per_round_clients=job.hyperparameters.clients_per_round,
+            train_total_rounds=job.rounds.total_rounds,
+            begin_attempt=begin_attempt,
+            should_discard_round=should_discard_round,
+            max_round_retries=settings.retries.max_round_retries,
+            should_stop=folder.stop_request.poll,
+            program_state_manager=program_state_manager,
             checkpoint_every_k_rounds=outputs.checkpoint_every_k_rounds,
+            model_output_manager=model_output_manager,
             release_every_n_rounds=outputs.release_every_n_rounds,
-            evaluate=test_source and evaluation.Evaluator(model, test_source, loader=loader, skip_bad_clients=skip),
+            train_metrics_manager=train_metrics,
+            evaluate=test_data_source and built.evaluator(test_data_source),
+            evaluation_metrics_manager=test_metrics,
             evaluation_periodicity=outputs.evaluate_every_n_rounds,
-            **release_managers,
+            result_manager=result_manager,
         )
-    if not regime.private:  # A round's bytes tell the size of its cohort.
-        runtime.log_traffic(process.next)
+    if not private_run:  # A round's bytes tell the size of its cohort.
+        runtime.log_traffic(built.training.next)
+
+
+def _run_to_end(training: Coroutine, context: Any) -> None:
+    """`asyncio.run`, which needs a thread of its own where an event loop is running, as in a notebook."""
+    import tensorflow_federated as tff
+
+    def in_thread() -> None:
+        with tff.framework.get_context_stack().install(context):  # Each thread has its own stack.
+            asyncio.run(training)
+
+    if asyncio._get_running_loop() is None:
+        asyncio.run(training)
+    else:
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            thread.submit(in_thread).result()

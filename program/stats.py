@@ -15,7 +15,7 @@ import attrs
 
 from program import cli, flags, settings
 from program.runtimes.selection import open_runtime
-from program_logic import errors
+from program_logic import errors, job
 from program_logic.privacy import histograms
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Options:
     data: str | None = flags.path("The clients: a folder, a glob, one file or a manifest CSV.")
     top: int = flags.integer(20, "How many of the commonest features to list, without privacy.", 0)
     private: Histogram = attrs.field(factory=Histogram)
-    reading: settings.Reading = attrs.field(factory=settings.Reading)
+    reading: job.Reading = attrs.field(factory=job.Reading)
     runtime: settings.Runtime = attrs.field(factory=settings.Runtime)
 
 
@@ -59,10 +59,10 @@ def describe(options: Options) -> dict[str, Any]:
         raise errors.UserError("--data is missing.")
     with open_runtime(options.runtime) as runtime:
         clients = runtime.list_clients(options.data)
-        from program import preparation  # It imports TensorFlow.
+        from program_logic import processes  # It imports TensorFlow.
 
         private = options.private.dp_epsilon is not None
-        loader = preparation.build_loader(options.reading, private)
+        loader = processes.build_loader(options.reading, private)
         return asyncio.run((_private if private else _plain)(options, runtime.source(clients), loader))
 
 
@@ -93,7 +93,7 @@ async def _private(options: Options, source: "SvmlightDataSource", loader: "Clie
     from program_logic.privacy import bounds
 
     asked, width = options.private, loader.features.width
-    labels = settings.Model(labels=asked.labels).label_values
+    labels = job.Model(labels=asked.labels).label_values
     of = asked.histogram if asked.histogram != "auto" else "features" if width and not labels else "labels"
     domain: Any = labels if of == "labels" else width and range(width)
     if domain and len(domain) > _MOST_DECLARED_COLUMNS:

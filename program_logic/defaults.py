@@ -1,4 +1,4 @@
-"""The settings that a user leaves open, chosen from a population's profile by one rule for all data."""
+"""The settings that a user leaves open, chosen from a population's summary by one rule for all data."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 
 from program_logic.computations import client_update, server_update
 from program_logic.computations.first_pass import summaries
+from program_logic.job import Tuning
 from program_logic.models import model as model_lib
 
 _ROWS_A_ROUND = 4096  # A default cohort holds about this many, so that a round's update is not mostly noise.
@@ -16,24 +17,8 @@ _PLAIN_OPTIMIZERS = ("sgd", "sgdm")
 
 
 @attrs.frozen
-class Tuning:
-    """How to train. None leaves a setting to `choose_recipe`."""
-
-    clients_per_round: int | None = None
-    client_epochs: int = 1
-    client_batch_size: int | None = None
-    client_learning_rate: float | None = None
-    l2: float | None = None
-    proximal_strength: float = 0.0
-    shuffle: bool = True
-    server_optimizer: str = "adam"
-    server_learning_rate: float | None = None
-    server_schedule: str = "cosine"
-
-
-@attrs.frozen
 class Hyperparameters:
-    """All that is needed to build the training process again."""
+    """The model's shape and every rate: `Tuning` with nothing left open."""
 
     spec: model_lib.ModelSpec
     client: client_update.ClientSettings
@@ -47,9 +32,6 @@ class Hyperparameters:
         optimizer = server_update.OPTIMIZERS[self.server_optimizer](self.server_learning_rate, self.server_epsilon)
         return server_update.ServerSettings(optimizer, total_rounds if self.server_schedule == "cosine" else None)
 
-    def to_json(self) -> dict[str, Any]:
-        return attrs.asdict(self)
-
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Hyperparameters":
         parts: dict[str, Any] = {
@@ -59,14 +41,14 @@ class Hyperparameters:
         return cls(**stored | parts)
 
 
-def choose_recipe(profile: summaries.PopulationSummary, tuning: Tuning | None = None) -> Hyperparameters:
-    """Fills in what `tuning` leaves open. docs/models.md gives the rules."""
-    tuning, spec = tuning or Tuning(), profile.spec
+def choose_recipe(summary: summaries.PopulationSummary, tuning: Tuning | None = None) -> Hyperparameters:
+    """Fills in what `tuning` leaves open, from the first pass's `summary`. docs/models.md gives the rules."""
+    tuning, spec = tuning or Tuning(), summary.spec
     # Half a row's worth of penalty against the sum of all rows' losses.
-    l2 = 0.5 / max(profile.rows, 1) if tuning.l2 is None else tuning.l2
+    l2 = 0.5 / max(summary.rows, 1) if tuning.l2 is None else tuning.l2
     # Only an adaptive server makes up for clients that go a short way.
     adaptive = tuning.server_optimizer not in _PLAIN_OPTIMIZERS
-    rate = tuning.client_learning_rate or min(_client_rate(profile), 0.5 / (l2 + tuning.proximal_strength or 1e-9))
+    rate = tuning.client_learning_rate or min(_client_rate(summary), 0.5 / (l2 + tuning.proximal_strength or 1e-9))
     client = client_update.ClientSettings(
         learning_rate=rate,
         epochs=tuning.client_epochs,
@@ -76,43 +58,44 @@ def choose_recipe(profile: summaries.PopulationSummary, tuning: Tuning | None = 
         shuffle=tuning.shuffle,
         full_rate_batches=_FULL_RATE_BATCHES if adaptive and not tuning.client_learning_rate else None,
     )
-    cohort = min(max(math.ceil(_ROWS_A_ROUND * profile.clients / max(profile.rows, 1)), 50), 500)
+    cohort = min(max(math.ceil(_ROWS_A_ROUND * summary.clients / max(summary.rows, 1)), 50), 500)
     return Hyperparameters(
         spec=spec,
         client=client,
         clients_per_round=tuning.clients_per_round or cohort,
         server_optimizer=tuning.server_optimizer,
-        server_learning_rate=tuning.server_learning_rate or _server_rate(profile, tuning.server_optimizer),
+        server_learning_rate=tuning.server_learning_rate or _server_rate(summary, tuning.server_optimizer),
         server_schedule=tuning.server_schedule,
         # About the update of a feature that 50 rows hold: rarer ones should not move as fast as common ones.
-        server_epsilon=min(50 * rate / max(profile.rows, 1), 1e-3),
+        server_epsilon=min(50 * rate / max(summary.rows, 1), 1e-3),
     )
 
 
-def initial_weights(model: model_lib.Model, profile: summaries.PopulationSummary, seed: int = 0) -> model_lib.Weights:
-    """Hidden units start with a variance of at most 1, and take nothing from a column that no client holds.
+def initial_weights(model: model_lib.Model, summary: summaries.PopulationSummary, seed: int = 0) -> model_lib.Weights:
+    """The `Weights` that training starts from, fixed by `seed`, with the scales in the first pass's `summary`.
 
+    Hidden units start with a variance of at most 1, and take nothing from a column that no client holds.
     The more columns, the smaller their weights: a rare column keeps most of its random start, as noise.
     """
-    columns = profile.spec.width if profile.used is None else profile.used.sum()
-    spread = 1 / math.sqrt(max(columns, profile.row_square + 1))
+    columns = summary.spec.width if summary.used is None else summary.used.sum()
+    spread = 1 / math.sqrt(max(columns, summary.row_square + 1))
     return model.initial_weights(
-        seed, profile.scale, spread if profile.used is None else profile.used * np.float32(spread)
+        seed, summary.scale, spread if summary.used is None else summary.used * np.float32(spread)
     )
 
 
-def _client_rate(profile: summaries.PopulationSummary) -> float:
+def _client_rate(summary: summaries.PopulationSummary) -> float:
     """About the largest rate at which a step on a typical batch cannot overshoot. The bias adds 1 to a row's norm."""
-    spec = profile.spec
+    spec = summary.spec
     steep = spec.task == "regression" or spec.loss == "squared_hinge"
-    rate = (1 if steep else 2) / (profile.row_square + 1)
+    rate = (1 if steep else 2) / (summary.row_square + 1)
     return rate if spec.architecture == "linear" else min(rate, 0.2) / 2
 
 
-def _server_rate(profile: summaries.PopulationSummary, optimizer: str) -> float:
+def _server_rate(summary: summaries.PopulationSummary, optimizer: str) -> float:
     if optimizer in _PLAIN_OPTIMIZERS:
         return 1.0
-    rate = 0.8 if profile.spec.architecture == "linear" else 0.08
-    if profile.warm:  # An adaptive optimizer's first step is as long as its rate, however good the model is.
+    rate = 0.8 if summary.spec.architecture == "linear" else 0.08
+    if summary.warm:  # An adaptive optimizer's first step is as long as its rate, however good the model is.
         rate /= 8
     return rate * {"adagrad": 2, "rmsprop": 0.25, "adafactor": 0.25}.get(optimizer, 1)

@@ -57,9 +57,15 @@ class RoundRunner:
         return await self._attempt(state, iterator, number, attempt)
 
     async def _attempt(self, state: Any, iterator: Any, number: int, attempt: int) -> Any:
+        state = stamp_attempt(state, number, attempt)
         if self.begin_attempt:
             state = self.begin_attempt(state, number, attempt)
         return await materialize(self.process.next(state, iterator.select(self.clients)))
+
+
+def stamp_attempt(state: Any, round_number: int, attempt: int) -> Any:
+    """Sets the state's `attempt`, if it has one, so that a retried round gets new shuffles. `train_model` calls it."""
+    return state._replace(attempt=np.int32(attempt)) if hasattr(state, "attempt") else state
 
 
 def unsound_round(output: tff.learning.templates.LearningProcessOutput) -> str:
@@ -78,6 +84,11 @@ def unsound_round(output: tff.learning.templates.LearningProcessOutput) -> str:
         arrays = map(np.asarray, tree.flatten(output.state))
         non_finite = any(array.dtype.kind == "f" and not np.isfinite(array).all() for array in arrays)
     return "its weights are not finite (a lower learning rate may help)" if non_finite else ""
+
+
+def discard_rule(own: DiscardRule | None) -> DiscardRule:
+    """`unsound_round`, and then the user's `own` rule, if any."""
+    return lambda output: unsound_round(output) or (own is not None and own(output))
 
 
 async def materialize(value: Any) -> Any:

@@ -19,9 +19,9 @@ class WarmStart:
         self._directory = directory
         self.spec, self._weights = model_files.read_model(directory)
         stored, wanted = model_files.read_record(directory).features, json.loads(json.dumps(features.settings()))
-        for name, flag in ("hash_buckets", "`hash_buckets`"), ("config", "`feature_config`"):
+        for name, setting in ("hash_buckets", "hash_buckets"), ("config", "feature_config"):
             if stored[name] != wanted[name]:
-                raise self._mismatch(f"another {flag}, so its columns mean other things")
+                raise self._mismatch(f"another `{setting}`, so its columns mean other things")
 
     def declare(self, declared: summaries.Declared) -> summaries.Declared:
         """`declared`, with the model's own shape."""
@@ -37,18 +37,18 @@ class WarmStart:
             declared, task=spec.task, labels=spec.labels or None, loss=loss, hidden_units=spec.hidden_units
         )
 
-    def widen(self, profile: summaries.PopulationSummary) -> summaries.PopulationSummary:
-        """`profile`, with room for the model's columns and with its scale of the target."""
-        old, width = self.spec, max(profile.spec.width, self.spec.width)
-        spec = attrs.evolve(profile.spec, width=width, target_mean=old.target_mean, target_scale=old.target_scale)
-        extra = (0, width - profile.spec.width)
-        scale = None if profile.scale is None else np.pad(profile.scale, extra, constant_values=1)
+    def widen(self, summary: summaries.PopulationSummary) -> summaries.PopulationSummary:
+        """`summary`, with room for the model's columns and with its scale of the target."""
+        old, width = self.spec, max(summary.spec.width, self.spec.width)
+        spec = attrs.evolve(summary.spec, width=width, target_mean=old.target_mean, target_scale=old.target_scale)
+        extra = (0, width - summary.spec.width)
+        scale = None if summary.scale is None else np.pad(summary.scale, extra, constant_values=1)
         return attrs.evolve(
-            profile,
+            summary,
             warm=True,
             spec=spec,
             scale=scale,
-            used=None if profile.used is None else np.pad(profile.used, extra),
+            used=None if summary.used is None else np.pad(summary.used, extra),
         )
 
     def carry_over(self, fresh: model_lib.Weights) -> model_lib.Weights:

@@ -181,7 +181,7 @@ def main() -> None:
     parser.add_argument("--soak_seed", type=int, default=0, help="Fixes where the kills are aimed.")
     options, more_flags = parser.parse_known_args()
     warnings.simplefilter("ignore")
-    for name in (*PHASES.values(), "program.preparation", "program.outputs.report", "program_logic.models.serving"):
+    for name in (*PHASES.values(), "program_logic.processes", "program.outputs.report", "program_logic.models.serving"):
         pkgutil.resolve_name(name)  # Imports it.
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(bool(soak(pathlib.Path(folder), options.kills, options.soak_seed, more_flags)))

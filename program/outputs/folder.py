@@ -8,6 +8,7 @@ import os
 import pathlib
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -72,13 +73,13 @@ class OutputFolder:
         if self.saved_round != total_rounds or not (self.model.exists() and self.report.exists()):
             return False
         try:
-            return self._read_summary()["round"] == total_rounds
+            return self.read_summary()["round"] == total_rounds
         except (FileNotFoundError, ValueError, KeyError):
             return False
 
     def closing_message(self) -> str:
         """The result of a finished run, and where it is."""
-        summary = self._read_summary()
+        summary = self.read_summary()
         lines = [f"Trained for {summary['round']} round{'' if summary['round'] == 1 else 's'}."]
         if summary.get("test"):
             lines[0] += f" On the test clients: {console.headline(summary['test'])}."
@@ -86,7 +87,7 @@ class OutputFolder:
             lines.append(f"Privacy spent: epsilon {privacy['epsilon']:.4g} at delta {privacy['delta']:g}.")
         return "\n".join([*lines, f"Model:   {self.model}", f"Report:  {self.report}", f"Metrics: {self.metrics}"])
 
-    def _read_summary(self) -> dict[str, Any]:
+    def read_summary(self) -> dict[str, Any]:
         return json.loads(self.summary.read_bytes())
 
     def _claim(self) -> None:
@@ -120,7 +121,7 @@ class OutputFolder:
 
 @contextlib.contextmanager
 def open_folder(output_dir: durable.StrPath) -> Iterator[OutputFolder]:
-    """Locks and checks `output_dir`, and handles SIGTERM and Ctrl-C until the block ends. For the main thread.
+    """Locks and checks `output_dir`, and on the main thread handles SIGTERM and Ctrl-C until the block ends.
 
     Raises:
       UserError: The folder is in use, or holds files that no run wrote.
@@ -133,7 +134,7 @@ def open_folder(output_dir: durable.StrPath) -> Iterator[OutputFolder]:
     durable.make_folder(path)
     with _locked(path), contextlib.ExitStack() as handlers:
         folder = OutputFolder(path, stop_request := StopRequest())
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
             handlers.callback(signal.signal, number, signal.signal(number, stop_request.handle))
         try:
             folder._claim()

@@ -2,13 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from program.outputs import console, durable, releases
 from program.outputs.checkpoints import CheckpointManager
 from program.outputs.folder import OutputFolder
-from program.outputs.metric_files import CsvFile, EventFile, Row
+from program.outputs.metric_files import CsvFile, EventFile
 from program.outputs.record import RunRecord
 from program_logic import training
 
@@ -39,27 +39,36 @@ def open_managers(
       keep_checkpoints: How many to keep; 0 for all.
       keep_every_k: Apart from the newest, only checkpoints of rounds that are multiples of this are kept.
     """
+    with metrics_managers(folder, total_rounds) as (train, test):
+        states = CheckpointManager(folder.checkpoints, keep_checkpoints, keep_every_k, record.to_bytes())
+        yield {
+            "program_state_manager": states,
+            "train_metrics_manager": train,
+            "evaluation_metrics_manager": test,
+            "model_output_manager": releases.ModelManager(folder.model, folder.periodic_models, export),
+            "result_manager": releases.SummaryManager(folder.summary, describe, folder.report, write_report),
+            "should_stop": folder.stop_request.poll,
+        }
 
-    def metrics_manager(name: str, show: Callable[[int, Row], None]) -> releases.MetricsManager:
-        files = (CsvFile(folder.metrics / f"{name}.csv"), EventFile(folder.tensorboard / name))
-        return releases.MetricsManager(files, show)
 
+@contextlib.contextmanager
+def metrics_managers(folder: OutputFolder, total_rounds: int) -> Iterator[list[releases.MetricsManager]]:
+    """Marks the run in `folder` as unfinished, and yields the managers of its training and its test metrics.
+
+    They write CSV and TensorBoard files, and show the progress toward `total_rounds`.
+    """
     if folder.saved_round is not None:
         log.info("Resuming from round %d.", folder.saved_round)
-    if folder.summary.exists():  # The run is no longer finished, and a kill must not leave it looking so.
+    if folder.summary.exists():  # A kill must not leave the run looking finished.
         durable.remove(folder.summary)
         durable.sync(folder.path)
     with console.showing_progress(folder.saved_round or 0, total_rounds) as progress:
         try:
-            yield {
-                "program_state_manager": CheckpointManager(
-                    folder.checkpoints, keep_checkpoints, keep_every_k, record.to_bytes()
-                ),
-                "train_metrics_manager": metrics_manager("train", progress.trained),
-                "evaluation_metrics_manager": metrics_manager("test", progress.evaluated),
-                "model_output_manager": releases.ModelManager(folder.model, folder.periodic_models, export),
-                "result_manager": releases.SummaryManager(folder.summary, describe, folder.report, write_report),
-                "should_stop": folder.stop_request.poll,
-            }
+            yield [
+                releases.MetricsManager(
+                    [CsvFile(folder.metrics / f"{name}.csv"), EventFile(folder.tensorboard / name)], show
+                )
+                for name, show in (("train", progress.trained), ("test", progress.evaluated))
+            ]
         except training.TrainingInterrupted as interruption:
             raise KeyboardInterrupt from interruption

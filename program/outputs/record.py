@@ -23,10 +23,10 @@ class RunRecord:
     """Stored in every checkpoint.
 
     Attributes:
-      settings: The flags that shape the result, as JSON values by name. The total of rounds is not among them.
+      settings: `Job.identity()`.
       train: The training clients.
       test: The test clients.
-      facts: What the first pass found, as JSON values, so that resuming need not repeat it. Never compared.
+      facts: The completed job as JSON, so that resuming need not repeat the first pass. Never compared.
     """
 
     settings: Mapping[str, Any]

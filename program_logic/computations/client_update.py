@@ -77,7 +77,7 @@ class ClientUpdate:
 
     model: model_lib.Model
     settings: ClientSettings
-    walk: traversal.Traversal
+    loops: traversal.Traversal
     weights: model_lib.Weights
     data: packing.Clients
     order: tf.Tensor | None  # [epochs, rows]: the clients' row numbers in training order, or None for file order.
@@ -107,7 +107,7 @@ class ClientUpdate:
             at = tf.gather(tf.reshape(self.order, [-1]), epoch * tf.shape(self.order)[1] + client.first_in_order + at)
         row = tf.unstack(tf.gather(self.data.rows, client.first_row + at), axis=1)
         chunks, label_count = (tf.where(live, row[part], 0) for part in (packing.CHUNK_COUNT, packing.LABEL_COUNT))
-        fold = self.walk.chunks(
+        fold = self.loops.chunks(
             row[packing.FIRST_CHUNK] + client.first_chunk, chunks, tf.minimum(client.rows - done, size)
         )
         first_label = row[packing.FIRST_LABEL] + client.first_label
@@ -129,7 +129,7 @@ class ClientUpdate:
             table = tf.gather(now.trained, slots)
             if settings.proximal_strength:
                 table += tf.gather(start, slots) * tf.cast(now.drift / now.gain, tf.float32)
-            return self.walk.add(hidden, rows, tf.reduce_sum(table * values, axis=1))
+            return self.loops.add(hidden, rows, tf.reduce_sum(table * values, axis=1))
 
         hidden = fold(multiply, tf.zeros([settings.batch_size, units])) * tf.cast(now.gain, tf.float32)
         with tf.GradientTape() as tape:
@@ -150,7 +150,7 @@ class ClientUpdate:
         def descend(rows: tf.Tensor, chunks: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
             slots, values = entries(chunks)
             moves = values * tf.expand_dims(tf.gather(slope, rows), 1)
-            return self.walk.add(table, tf.reshape(slots, [-1]), tf.reshape(moves, [-1, units]))
+            return self.loops.add(table, tf.reshape(slots, [-1]), tf.reshape(moves, [-1, units]))
 
         trained = fold(descend, now.trained)
         if settings.penalty:

@@ -7,9 +7,12 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import averaging as averaging_lib
 from program_logic.computations import client_update, clients, server_update, site_update, traversal
+from program_logic.computations.aggregation import averaging as averaging_lib
 from program_logic.models import model as model_lib
+from program_logic.training_rounds import stamp_attempt
+
+__all__ = ["FedAvgState", "build_fed_avg", "stamp_attempt", "type_of"]
 
 
 class FedAvgState(NamedTuple):
@@ -18,11 +21,6 @@ class FedAvgState(NamedTuple):
     averaging: Any
     rounds: Any  # int32: how many are done
     attempt: Any  # int32: how many attempts at the coming round were discarded
-
-
-def stamp_attempt(state: FedAvgState, round_number: int, attempt: int) -> FedAvgState:
-    """`train_model`'s `begin_attempt`: gives a retried round new shuffles, even when its cohort is the same."""
-    return state._replace(attempt=np.int32(attempt))
 
 
 def type_of(weights: model_lib.Weights) -> tff.Type:
@@ -39,23 +37,34 @@ def build_fed_avg(
     averaging: averaging_lib.Averaging | None = None,
     seed: int = 0,
     skip_bad_clients: bool = False,
-    use_xla: bool = False,
+    use_xla: bool | None = None,
 ) -> tff.learning.templates.LearningProcess:
-    """Builds FedAvg, with L2 and FedProx.
+    """Builds FedAvg (McMahan et al., 2017), with L2, FedProx (Li et al., 2020) and a server optimizer.
 
     next: (<FedAvgState@SERVER, {string[?]}@CLIENTS> -> <state=FedAvgState@SERVER, metrics@SERVER>). A TFF client
     is a site. It trains the clients whose paths it is given, and sends back one `site_update.SiteSums`.
 
     Args:
-        initial_weights: what `initialize` starts from, by default `model.initial_weights(seed)`.
-        loader: pass the first pass's, and files that a runtime has cached are not parsed again.
-        averaging: by default the mean weighted by rows.
-        skip_bad_clients: count a faulty file in the metrics and go on, in place of raising `DataError`.
-        use_xla: compile the client and server updates. Only for the embedded runtime: TFF's worker has no XLA.
+      model: What to train.
+      client: How each client trains.
+      server: How the server applies the mean update.
+      initial_weights: What `initialize` starts from, by default `model.initial_weights(seed)`.
+      loader: By default one for `model.features`.
+      averaging: By default the mean weighted by rows.
+      seed: Fixes shuffles and dropout.
+      skip_bad_clients: Count a faulty file in the metrics and go on, in place of raising `DataError`.
+      use_xla: Whether to compile the client and server updates. By default, if the current context can.
+
+    Raises:
+      ValueError: If `loader` reads other features than the model's.
     """
     loader = loader or clients.ClientLoader(model.features)
+    if loader.features != model.features:
+        raise ValueError("`loader` and `model` have different `features`, so serving would differ from training.")
+    if use_xla is None:
+        use_xla = getattr(tff.framework.get_context_stack().current, "supports_xla", False)
     mean = averaging or averaging_lib.Averaging()
-    walk: traversal.Traversal = traversal.Stepwise() if use_xla else traversal.AtOnce()
+    loops: traversal.Traversal = traversal.Stepwise() if use_xla else traversal.AtOnce()
     start = initial_weights or model.initial_weights(seed)
     weights_type = type_of(start)
     update = server_update.ServerUpdate(server, tuple(tf.TensorSpec(w.shape) for w in start.trainable))
@@ -71,19 +80,19 @@ def build_fed_avg(
         return tff.federated_zip(FedAvgState(weights, optimizer, initialize_averaging(), zero, zero))
 
     @tff.tensorflow.computation
-    def train_site(orders: Any, paths: tf.Tensor, data: Any) -> site_update.SiteSums:
+    def train_site(orders: Any, paths: tf.Tensor, data: Any) -> Any:
         weights, rounds, attempt, *clip = orders
         usable = clients.usable_or_stop(paths, data, model.task, skip_bad_clients or mean.private)
         seeds = tf.stack([*np.array([seed % 2**64], np.uint64).view(np.int32), rounds, attempt])
-        return site_update.train_site(model, client, walk, weights, data, usable, seeds, *(clip or [None]))
+        return mean.encode(site_update.train_site(model, client, loops, weights, data, usable, seeds, *clip))
 
     @tff.tensorflow.computation
     def server_step(trainable: Any, optimizer: Any, state: Any, rounds: tf.Tensor, total: Any) -> Any:
         average = mean.finish(state, total)
-        denominator = tf.cast(average.denominator, tf.float32)
-        optimizer, trainable = walk.compile(update.step)(optimizer, trainable, average.update, denominator, rounds)
+        step = loops.compile(update.step)
+        optimizer, trainable = step(optimizer, trainable, average.update, average.denominator, rounds)
         finite = tf.math.is_finite(tf.add_n([tf.reduce_sum(weight) for weight in trainable]))
-        train = collections.OrderedDict() if mean.private else _train_metrics(mean.tallies(total))
+        train = collections.OrderedDict() if mean.private else _train_metrics(average.tallies)
         metrics = collections.OrderedDict(
             client_work=collections.OrderedDict(train=train),
             aggregator=average.measurements,
@@ -94,11 +103,11 @@ def build_fed_avg(
     @tff.federated_computation(initialize.type_signature.result, clients.PATHS_AT_CLIENTS)
     def run_round(state: tff.Value, paths: tff.Value) -> tff.learning.templates.LearningProcessOutput:
         weights, optimizer, averaging_state, rounds, attempt = state
-        orders = (weights, rounds, attempt, *([mean.clip(averaging_state)] if mean.private else []))
+        orders = (weights, rounds, attempt, *([averaging_state.clip] if hasattr(averaging_state, "clip") else []))
         sums = tff.federated_map(
             train_site, (tff.federated_broadcast(tff.federated_zip(orders)), paths, loader.load(paths))
         )
-        averaging_state, total = mean.aggregate(averaging_state, sums)
+        averaging_state, total = mean.steps[-1].add_up(averaging_state, sums)
         trainable, *rest, metrics = tff.federated_map(
             server_step, (weights.trainable, optimizer, averaging_state, rounds, total)
         )

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.computations import client_update, traversal
+from program_logic.computations import traversal
+from program_logic.computations.client_update import Client, ClientSettings, ClientUpdate, Progress
 from program_logic.data import packing, segments
 from program_logic.models import model as model_lib
 
@@ -26,15 +27,23 @@ class _Sums(NamedTuple):
     tallies: tf.Tensor
 
 
+class _Share(NamedTuple):
+    """How a client counts, in float64 scalars."""
+
+    weight: tf.Tensor  # In the mean's denominator.
+    factor: tf.Tensor  # What multiplies its update.
+    vote: tf.Tensor
+
+
 def train_site(
     model: model_lib.Model,
-    settings: client_update.ClientSettings,
-    walk: traversal.Traversal,
+    settings: ClientSettings,
+    loops: traversal.Traversal,
     weights: model_lib.Weights,
     clients: packing.Clients,
     usable: tf.Tensor,
     seed: tf.Tensor,
-    clip: tf.Tensor | None,
+    clip: tf.Tensor | None = None,
 ) -> SiteSums:
     """Trains the `usable` clients, bool[n], from `weights`.
 
@@ -47,19 +56,21 @@ def train_site(
     count, kept = tf.size(usable), tf.cast(usable, tf.int32)
     seeds = _hash(sizes[packing.DIGEST], *(tf.fill([count], part) for part in tf.unstack(seed)))
     order_starts = tf.cumsum(sizes[packing.ROWS], exclusive=True)
-    plan = client_update.Client._make(
+    plan = Client._make(
         [sizes[packing.ROWS] * kept, sizes[packing.COLUMNS] * kept, *clients.starts(), order_starts, seeds]
     )
-    order = _training_order(model, settings, walk, clients, seeds)
+    order = _training_order(model, settings, loops, clients, seeds)
 
     most_labels: tf.Tensor | int = 1
     if not model.task.single_label:
         label_counts = clients.without_gaps(clients.rows, packing.ROWS)[:, packing.LABEL_COUNT]
-        most_labels = walk.room(tf.maximum(tf.reduce_max(label_counts), 1), 16)
+        most_labels = loops.padded_length(tf.maximum(tf.reduce_max(label_counts), 1), 16)
         labelled = tf.size(clients.labels) > 0
         clients = clients._replace(labels=tf.cond(labelled, lambda: clients.labels, lambda: tf.zeros([1], tf.float64)))
     usual_columns = min(model.spec.width, 2**15 // model.spec.units)
-    capacity = walk.room(tf.maximum(tf.reduce_max(plan.columns), 0), max(256, 1 << usual_columns.bit_length()))
+    capacity = loops.padded_length(
+        tf.maximum(tf.reduce_max(plan.columns), 0), max(256, 1 << usual_columns.bit_length())
+    )
 
     def train_all(
         weights: model_lib.Weights,
@@ -72,93 +83,124 @@ def train_site(
         clip: tf.Tensor | None,
     ) -> SiteSums:
         data = packing.Clients(*[None] * packing.FIRST_LONG_FIELD, *arrays)
-        update = client_update.ClientUpdate(model, settings, walk, weights, data, order, most_labels)
+        update = ClientUpdate(model, settings, loops, weights, data, order, most_labels)
         return _train_all(update, capacity, plan, count, clip)
 
-    padded = tf.pad(tf.stack(plan, axis=1), [[0, walk.room(count, 1024) - count], [0, 0]])
+    padded = tf.pad(tf.stack(plan, axis=1), [[0, loops.padded_length(count, 1024) - count], [0, 0]])
     arrays = tuple(clients[packing.FIRST_LONG_FIELD :])
-    sums = walk.compile(train_all)(weights, arrays, order, most_labels, capacity, padded, count, clip)
+    sums = loops.compile(train_all)(weights, arrays, order, most_labels, capacity, padded, count, clip)
     counts = tf.stack([tf.reduce_sum(plan.rows), tf.reduce_sum(kept), tf.reduce_sum(1 - kept)])
     update = tuple(tf.ensure_shape(u, w.shape) for u, w in zip(sums.update, weights.trainable, strict=True))
     return SiteSums(update, tf.concat([sums.tallies, tf.cast(counts, tf.float64)], axis=0))
 
 
+class _LocalTable(NamedTuple):
+    """A client's copy of the table's rows that it uses. The arrays are used again for the next client."""
+
+    trained: tf.Tensor
+    start: tf.Tensor
+    scale: tf.Tensor
+
+
 def _train_all(
-    update: client_update.ClientUpdate, capacity: tf.Tensor, plan: tf.Tensor, count: tf.Tensor, clip: tf.Tensor | None
+    update: ClientUpdate, capacity: tf.Tensor, plan: tf.Tensor, count: tf.Tensor, clip: tf.Tensor | None
 ) -> SiteSums:
-    spec, walk, (table, *dense) = update.model.spec, update.walk, update.weights.trainable
+    spec, (table, *dense) = update.model.spec, update.weights.trainable
     penalised = update.settings.l2 > 0
-    table_square = tf.reduce_sum(tf.square(tf.cast(table, tf.float64))) if penalised and clip is not None else 0
+    table_square = _square_sum(table) if penalised and clip is not None else 0
 
-    def one_client(number: tf.Tensor, carry: tuple[_Sums, tuple[tf.Tensor, ...]]) -> tuple[_Sums, tuple]:
-        sums, scratch = carry
-        client = client_update.Client(*tf.unstack(tf.gather(plan, number)))
-
-        def locate(positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            """The table's rows for these positions, and which of them exist."""
-            columns = tf.gather(update.data.columns, client.first_column + tf.minimum(positions, client.columns - 1))
-            exists = (positions < client.columns) & (columns < spec.width)
-            return tf.minimum(columns, spec.width - 1), tf.expand_dims(exists, 1)
-
-        def copy(positions: tf.Tensor, scratch: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
-            columns, exists = locate(positions)
-            rows = tf.where(exists, tf.gather(table, columns), 0.0)
-            trained, start = (walk.write(array, positions, rows) for array in scratch[:2])
-            if not spec.scaled:
-                return trained, start, scratch[2]
-            scale = tf.gather(update.weights.non_trainable[0], tf.expand_dims(columns, 1))
-            return trained, start, walk.write(scratch[2], positions, scale)
-
-        _, start, scale = scratch = walk.span(client.columns, copy, scratch)
-        end = update.train(client, *scratch)
-        gain, drift, shrink = (tf.cast(part, tf.float32) for part in (end.gain, end.drift, end.shrink))
-        moves = [after - before for after, before in zip(end.dense, dense, strict=True)]
-
-        def moved(positions: tf.Tensor, origin: tf.Tensor | float) -> tf.Tensor:
-            """How far these rows are from `origin * start`."""
-            move = gain * tf.gather(end.trained, positions) + (drift - origin) * tf.gather(start, positions)
-            return tf.where(locate(positions)[1], move, 0.0)
-
-        def add_squares(positions: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
-            parts = moved(positions, 1.0), tf.gather(start, positions)
-            return totals + tf.stack([tf.reduce_sum(tf.square(tf.cast(part, tf.float64))) for part in parts])
-
-        weight = share = tf.cast(client.rows, tf.float64)
-        vote = tf.zeros_like(weight)
+    def one_client(number: tf.Tensor, carry: tuple[_Sums, _LocalTable]) -> tuple[_Sums, _LocalTable]:
+        client = Client(*tf.unstack(tf.gather(plan, number)))
+        local = _copy_rows(update, client, carry[1])
+        end = update.train(client, *local)
+        weight = tf.cast(client.rows, tf.float64)
+        share = _Share(weight, weight, tf.zeros_like(weight))
         if clip is not None:
-            used, used_start = tf.unstack(walk.span(client.columns, add_squares, tf.zeros([2], tf.float64)))
-            unused = tf.square(end.shrink - 1) * tf.maximum(table_square - used_start, 0)
-            norm = tf.sqrt(used + unused + sum(tf.reduce_sum(tf.square(tf.cast(m, tf.float64))) for m in moves))
-            bound, sound = tf.cast(clip, tf.float64), tf.math.is_finite(norm) & (norm > 0)
-            weight, share = tf.ones_like(weight), tf.where(sound, tf.minimum(bound / norm, 1), 0)
-            vote = tf.where(sound, 2 * tf.cast(norm <= bound, tf.float64) - 1, 0)
-        factor = tf.cast(share, tf.float32)
-
-        def weighted(move: tf.Tensor) -> tf.Tensor:
-            return move * factor if clip is None else tf.math.multiply_no_nan(move, factor)
-
-        def add(positions: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-            return walk.add(total, locate(positions)[0], weighted(moved(positions, shrink)))
-
-        sums = _Sums(
-            table=walk.span(client.columns, add, sums.table),
-            dense=tuple(total + weighted(move) for total, move in zip(sums.dense, moves, strict=True)),
-            shrinkage=sums.shrinkage + share * (end.shrink - 1),
-            tallies=sums.tallies + tf.stack([weight, end.loss, end.counted, vote]),
-        )
-        return sums, (end.trained, start, scale)
+            share = _clipped_share(_update_norm(update, client, local, end, table_square), clip)
+        return _add_update(update, client, local, end, share, carry[0]), local._replace(trained=end.trained)
 
     zeros = tf.zeros_like(table), tuple(map(tf.zeros_like, dense)), tf.zeros([], tf.float64), tf.zeros([4], tf.float64)
     shapes = [capacity, spec.units], [capacity, spec.units], [capacity if spec.scaled else 0, 1]
-    sums, _ = traversal.loop(0, count, one_client, (_Sums(*zeros), tuple(map(tf.zeros, shapes))))
+    sums, _ = traversal.loop(0, count, one_client, (_Sums(*zeros), _LocalTable(*map(tf.zeros, shapes))))
     total = sums.table + tf.cast(sums.shrinkage, tf.float32) * table if penalised else sums.table
     return SiteSums((total, *sums.dense), sums.tallies)
 
 
+def _table_rows(update: ClientUpdate, client: Client, positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The table's rows for these positions in the client's columns, and bool[n, 1]: which of them exist."""
+    width = update.model.spec.width
+    columns = tf.gather(update.data.columns, client.first_column + tf.minimum(positions, client.columns - 1))
+    return tf.minimum(columns, width - 1), tf.expand_dims((positions < client.columns) & (columns < width), 1)
+
+
+def _copy_rows(update: ClientUpdate, client: Client, local: _LocalTable) -> _LocalTable:
+    def copy(positions: tf.Tensor, local: _LocalTable) -> _LocalTable:
+        columns, exists = _table_rows(update, client, positions)
+        rows, scale = tf.where(exists, tf.gather(update.weights.trainable[0], columns), 0.0), local.scale
+        if update.model.spec.scaled:
+            scale = update.loops.write(scale, positions, tf.gather(update.weights.non_trainable[0], columns[:, None]))
+        return _LocalTable(*(update.loops.write(array, positions, rows) for array in local[:2]), scale=scale)  # type: ignore[misc]
+
+    return update.loops.span(client.columns, copy, local)
+
+
+def _table_move(local: _LocalTable, end: Progress, positions: tf.Tensor, origin: tf.Tensor | float) -> tf.Tensor:
+    """How far these rows of the client's table have ended from `origin * start`."""
+    gain, drift = tf.cast(end.gain, tf.float32), tf.cast(end.drift, tf.float32)
+    return gain * tf.gather(end.trained, positions) + (drift - origin) * tf.gather(local.start, positions)
+
+
+def _dense_moves(update: ClientUpdate, end: Progress) -> list[tf.Tensor]:
+    return [after - before for after, before in zip(end.dense, update.weights.trainable[1:], strict=True)]
+
+
+def _update_norm(
+    update: ClientUpdate, client: Client, local: _LocalTable, end: Progress, table_square: tf.Tensor
+) -> tf.Tensor:
+    """The L2 norm of the client's whole update. The rows that it does not use have only shrunk."""
+
+    def add_squares(positions: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
+        move = tf.where(_table_rows(update, client, positions)[1], _table_move(local, end, positions, 1.0), 0.0)
+        return totals + tf.stack([_square_sum(move), _square_sum(tf.gather(local.start, positions))])
+
+    used, used_start = tf.unstack(update.loops.span(client.columns, add_squares, tf.zeros([2], tf.float64)))
+    unused = tf.square(end.shrink - 1) * tf.maximum(table_square - used_start, 0)
+    return tf.sqrt(used + unused + sum(map(_square_sum, _dense_moves(update, end))))
+
+
+def _clipped_share(norm: tf.Tensor, clip: tf.Tensor) -> _Share:
+    bound, sound = tf.cast(clip, tf.float64), tf.math.is_finite(norm) & (norm > 0)
+    vote = tf.where(sound, 2 * tf.cast(norm <= bound, tf.float64) - 1, 0)
+    return _Share(tf.ones_like(norm), tf.where(sound, tf.minimum(bound / norm, 1), 0), vote)
+
+
+def _add_update(
+    update: ClientUpdate, client: Client, local: _LocalTable, end: Progress, share: _Share, sums: _Sums
+) -> _Sums:
+    factor, shrink = tf.cast(share.factor, tf.float32), tf.cast(end.shrink, tf.float32)
+
+    def add_rows(positions: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+        rows, exists = _table_rows(update, client, positions)
+        move = tf.where(exists & (factor > 0), _table_move(local, end, positions, shrink), 0.0)
+        return update.loops.add(table, rows, move * factor)
+
+    moves = (tf.math.multiply_no_nan(move, factor) for move in _dense_moves(update, end))
+    return _Sums(
+        table=update.loops.span(client.columns, add_rows, sums.table),
+        dense=tuple(total + move for total, move in zip(sums.dense, moves, strict=True)),
+        shrinkage=sums.shrinkage + share.factor * (end.shrink - 1),
+        tallies=sums.tallies + tf.stack([share.weight, end.loss, end.counted, share.vote]),
+    )
+
+
+def _square_sum(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.square(tf.cast(values, tf.float64)))
+
+
 def _training_order(
     model: model_lib.Model,
-    settings: client_update.ClientSettings,
-    walk: traversal.Traversal,
+    settings: ClientSettings,
+    loops: traversal.Traversal,
     clients: packing.Clients,
     seeds: tf.Tensor,
 ) -> tf.Tensor | None:
@@ -180,7 +222,7 @@ def _training_order(
 
     epochs = tf.range(settings.epochs)
     order = tf.expand_dims(one_epoch(0), 0) if settings.epochs == 1 else tf.map_fn(one_epoch, epochs)
-    return tf.pad(order, [[0, 0], [0, walk.room(count, 2**16) - count]])
+    return tf.pad(order, [[0, 0], [0, loops.padded_length(count, 2**16) - count]])
 
 
 def _hash(*parts: tf.Tensor) -> tf.Tensor:

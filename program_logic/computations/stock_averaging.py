@@ -1,46 +1,50 @@
 """Lets any `tff.aggregators` factory average the updates."""
 
-import collections
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import averaging, site_update
+from program_logic.computations.aggregation import averaging
+from program_logic.computations.site_update import WEIGHT, SiteSums
+
+Factory: TypeAlias = tff.aggregators.WeightedAggregationFactory | tff.aggregators.UnweightedAggregationFactory
 
 
 class StockAveraging(averaging.Averaging):
-    """Averages with a factory such as `tff.learning.robust_aggregator()`.
+    """Averages with a `factory` such as `tff.learning.robust_aggregator()`.
 
     The factory sees one update for each TFF client, so give the data source `sites=None`: one client at each site.
     In another layout it would clip or zero whole sites. A weighted factory gets the client's rows as the weight.
     As in `tff.learning`, what the factory returns is the update, so it should be a mean.
     """
 
-    def __init__(
-        self, factory: tff.aggregators.WeightedAggregationFactory | tff.aggregators.UnweightedAggregationFactory
-    ):
-        self._factory = factory
+    def __init__(self, factory: Factory) -> None:
+        super().__init__(_FactoryStep(factory))
 
     def initializer(self, update_type: tff.Type) -> tff.Computation:
+        return self.steps[0].create(update_type).initialize  # type: ignore[attr-defined]
+
+
+class _FactoryStep(averaging.Step):
+    def __init__(self, factory: Factory) -> None:
+        self._factory = factory
+
+    def create(self, update_type: tff.Type) -> tff.templates.AggregationProcess:
         weighted = isinstance(self._factory, tff.aggregators.WeightedAggregationFactory)
         self._process = self._factory.create(update_type, *[tff.TensorType(np.float32)] * weighted)
-        return self._process.initialize
+        return self._process
 
-    def aggregate(self, state: tff.Value, sums: tff.Value) -> tuple[tff.Value, tff.Value]:
-        @tff.tensorflow.computation(sums.type_signature.member)
-        def unweigh(site: site_update.SiteSums) -> tuple[tuple[tf.Tensor, ...], tf.Tensor]:
-            weight = tf.cast(site.tallies[site_update.WEIGHT], tf.float32)
-            return tuple(part / tf.maximum(weight, 1) for part in site.update), weight
+    def encode(self, sums: SiteSums) -> tuple[Any, ...]:
+        weight = tf.cast(sums.tallies[WEIGHT], tf.float32)
+        return tuple(part / tf.where(weight > 0, weight, 1) for part in sums.update), weight, sums.tallies
 
-        update, weight = tff.federated_map(unweigh, sums)
+    def add_up(self, state: tff.Value, sums: tff.Value) -> tuple[tff.Value, tff.Value]:
+        update, weight, tallies = sums
         output = self._process.next(state, update, *[weight] * self._process.is_weighted)
-        return output.state, tff.federated_zip((output.result, tff.federated_sum(sums.tallies), output.measurements))
+        return output.state, tff.federated_zip((output.result, tff.federated_sum(tallies), output.measurements))
 
-    def tallies(self, total: Any) -> tf.Tensor:
-        return total[1]
-
-    def finish(self, state: Any, total: Any) -> averaging.Average:
-        mean, _, measurements = total
-        return averaging.Average(state, tuple(mean), 1.0, collections.OrderedDict(factory=measurements))
+    def decode(self, state: Any, total: Any, measurements: dict[str, Any]) -> tuple[Any, SiteSums]:
+        mean, tallies, measurements["factory"] = total
+        return state, SiteSums(tuple(mean), tf.tensor_scatter_nd_update(tallies, [[WEIGHT]], [1]))

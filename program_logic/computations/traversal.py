@@ -1,4 +1,4 @@
-"""Two ways to walk a client's data of any size, so that the client update is written once.
+"""Two ways to loop over a client's data of any size, so that the client update is written once.
 
 XLA needs fixed shapes and makes tight loops cheap. TensorFlow's executor, which TFF's workers use, takes any
 shape but pays for each op. Both ways visit the same items, in time proportional to their number.
@@ -39,7 +39,7 @@ class Traversal(Protocol):
     def add(self, array: tf.Tensor, positions: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """`array[positions] += rows`, where positions may repeat."""
 
-    def room(self, count: tf.Tensor, least: int) -> tf.Tensor:
+    def padded_length(self, count: tf.Tensor, least: int) -> tf.Tensor:
         """How long to make an array that holds `count` items. `least` is a power of 2."""
 
     def compile(self, fn: Callable[..., T]) -> Callable[..., T]:
@@ -81,7 +81,7 @@ class Stepwise:
             array = gen_xla_ops.xla_dynamic_update_slice(array, row, at)
         return array
 
-    def room(self, count: tf.Tensor, least: int) -> tf.Tensor:
+    def padded_length(self, count: tf.Tensor, least: int) -> tf.Tensor:
         # Each length is compiled anew, so lengths grow by factors of 4.
         lengths = tf.constant([length for power in range(16) if (length := least * 4**power) < 2**30] + [2**30])
         return tf.reduce_min(tf.where(lengths >= count, lengths, 2**30))
@@ -106,7 +106,7 @@ class AtOnce:
     def add(self, array: tf.Tensor, positions: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         return tf.tensor_scatter_nd_add(array, tf.expand_dims(positions, 1), rows)
 
-    def room(self, count: tf.Tensor, least: int) -> tf.Tensor:
+    def padded_length(self, count: tf.Tensor, least: int) -> tf.Tensor:
         return count
 
     def compile(self, fn: Callable[..., T]) -> Callable[..., T]:

@@ -8,9 +8,11 @@ import attrs
 
 from program_logic import defaults, errors
 from program_logic.computations import clients
+from program_logic.computations.aggregation import averaging as averaging_lib
+from program_logic.computations.aggregation import private_steps
 from program_logic.computations.first_pass import summaries
 from program_logic.data import source as source_lib
-from program_logic.privacy import accounting, attempts, averaging, bounds, first_pass, gaussian, sampling
+from program_logic.privacy import accounting, attempts, bounds, first_pass, gaussian, sampling
 from program_logic.privacy import ledger as ledger_lib
 
 log = logging.getLogger("fedlight")
@@ -99,7 +101,7 @@ class PrivateRun:
         context = self.ledger.name(await self._data(loader), _describe(chosen), repr(plan), str(schedule))
         mechanism = accounting.Mechanism(plan.noise_multiplier, plan.sampling_rate)
         hooks = attempts.Attempts(self.ledger, self.budget, mechanism, self.total_rounds, context)
-        mean = averaging.PrivateAveraging(
+        mean = private_steps.private_averaging(
             plan.noise_multiplier, chosen.clients_per_round, plan.initial_clip, plan.adaptive_clip
         )
         return PrivateParts(
@@ -128,7 +130,7 @@ class PrivateParts:
     """For `build_fed_avg` and `train_model`. The guarantee needs all three, and both hooks of `attempts`."""
 
     cohorts: sampling.PoissonDataSource
-    averaging: averaging.PrivateAveraging
+    averaging: averaging_lib.Averaging
     attempts: attempts.Attempts
 
 

@@ -1,5 +1,6 @@
 """`program.main` as a user runs it. Most tests call it in this process, which spares each the import of TFF."""
 
+import asyncio
 import csv
 import json
 import pathlib
@@ -13,6 +14,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 from scipy import special
 
+import program as package
 import program_logic as fl
 from program import flags, program
 from program.settings import Settings
@@ -27,14 +29,12 @@ def command(*words, cwd=ROOT):
 @pytest.fixture
 def train(tmp_path):
     """Runs with these flags, and gives the output folder."""
-    before = tff.framework.get_context_stack().current
 
     def run(*words, into="out"):
-        program.run(flags.parse(Settings, [f"--output_dir={tmp_path / into}", *words]), words)
+        program.run(flags.parse(Settings, [f"--output_dir={tmp_path / into}", *words]))
         return tmp_path / into
 
-    yield run
-    tff.framework.set_default_context(before)
+    return run
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_a_warm_start_begins_where_the_model_is_on_other_clients(train, deal):
     lines = ["0:1 1:-2 3:0.5", "2:0.3 5:4"]
     np.testing.assert_allclose(scores(second, lines), scores(first, lines), atol=1e-5)
     for flag in "--model=mlp", "--hash_buckets=64", "--task=regression":
-        with pytest.raises(fl.UserError, match="--warm_start cannot use"):
+        with pytest.raises(fl.UserError, match="`warm_start` cannot use"):
             train(*others, warm, flag, into="refused")
 
 
@@ -126,7 +126,7 @@ def test_bad_clients_stop_the_run_before_round_1_or_are_skipped(train, deal, tmp
     data = deal(x, (x[:, 0] > 0) * 1)
     (tmp_path / "data" / "2.svm").write_text("1 1:1\n1 1:nan\n")
     (tmp_path / "data" / "5.svm").write_text("1 1:1 1:2\n")
-    with pytest.raises(fl.DataError, match=r"(?s)2\.svm:2: .*5\.svm:1: .*--repeated_indices"):
+    with pytest.raises(fl.DataError, match=r"(?s)2\.svm:2: .*5\.svm:1: .*`repeated_indices"):
         train(*data)
     assert not (tmp_path / "out" / "metrics").exists()
     folder = train(*data, "--on_bad_client=skip", "--total_rounds=2")
@@ -146,7 +146,7 @@ def test_resuming_makes_no_first_pass_and_refuses_other_settings(train, deal, mo
     given = (*deal(x, (x[:, 0] > 0) * 1), "--server_schedule=constant", "--clients_per_round=3")
     unbroken = train(*given, "--total_rounds=6", into="unbroken")
     train(*given, "--total_rounds=3")
-    with pytest.raises(fl.UserError, match="--seed was 0, and is now 1"):
+    with pytest.raises(fl.UserError, match="`seed` was 0, and is now 1"):
         train(*given, "--seed=1")
     monkeypatch.delattr("program_logic.computations.first_pass.statistics.collect_statistics")
     resumed = train(*given, "--total_rounds=6")
@@ -182,6 +182,22 @@ def test_the_command_in_the_report_gives_the_same_settings(monkeypatch):
     settings = flags.parse(Settings, words)
     assert settings.data.train_data == "/home/someone/a b"
     assert flags.parse(Settings, flags.words(settings)) == settings != Settings()
+
+
+def test_train_is_the_command_also_where_an_event_loop_runs(train, deal, tmp_path):
+    x = np.random.default_rng(0).normal(size=(80, 3)).round(2)
+    by_flags = train(*deal(x, (x[:, 0] > 0) * 1), "--total_rounds=3", "--noshuffle", "--labels=0,1")
+    given = {"train_data": tmp_path / "data", "test_data": tmp_path / "data", "output_dir": tmp_path / "called"}
+    before = tff.framework.get_context_stack().current
+
+    async def cell():
+        return package.train(**given, total_rounds=np.int64(3), shuffle=False, labels=[0, 1])
+
+    assert asyncio.run(cell()) == json.loads((by_flags / "summary.json").read_text())
+    assert tff.framework.get_context_stack().current is before
+    for mistake, message in ({"total_round": 3}, "Did you mean 'total_rounds'"), ({"seed": "1"}, "`seed` must be"):
+        with pytest.raises(fl.UserError, match=message):
+            package.train(**given, **mistake)
 
 
 def test_help_needs_no_tensorflow():

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from program import plan, settings
+from program import plan
 from program.runtimes.embedded import EmbeddedContext
+from program_logic import job
 from program_logic.data.source import SvmlightDataSource
 from program_logic.errors import UserError
 
@@ -45,8 +46,8 @@ COHORTS = ([0, 1, 2, 3], [2, 4, 8])
 def folder(tmp_path_factory, deal_clients):
     """A plain and a secure plan with the settings of `build_process`."""
     root = deal_clients(tmp_path_factory.mktemp("plans"))
-    model = settings.Model(feature_scaling="none")
-    tuning = settings.Tuning(
+    model = job.Model(feature_scaling="none")
+    tuning = job.Tuning(
         client_learning_rate=0.3,
         client_batch_size=8,
         l2=0.0,

@@ -63,7 +63,7 @@ def words(root, output, *more):
 
 
 def run(arguments):
-    program.run(flags.parse(Settings, arguments), ["main"])
+    program.run(flags.parse(Settings, arguments))
 
 
 def summary(output):

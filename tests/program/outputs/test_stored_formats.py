@@ -19,7 +19,7 @@ each_stored = pytest.mark.parametrize("stored", STORED, ids=lambda path: path.na
 def resume(stored, output, rounds):
     places = [f"--train_data={stored / 'clients'}", f"--output_dir={output}"]
     words = [f"--flagfile={stored / 'flags.txt'}", *places, f"--total_rounds={rounds}"]
-    program.run(flags.parse(Settings, words), ["fedlight"])
+    program.run(flags.parse(Settings, words))
 
 
 def test_the_current_checkpoint_format_is_among_the_stored():

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import tensorflow_federated as tff
+from program_logic.computations.bfloat16_averaging import Bfloat16Averaging
 
 from program.runtimes import remote
 from program.runtimes.embedded import EmbeddedContext
-from program_logic.computations.bfloat16_averaging import Bfloat16Averaging
 from program_logic.computations.stock_averaging import StockAveraging
 from program_logic.data.source import SvmlightDataSource
 

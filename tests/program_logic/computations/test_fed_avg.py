@@ -199,5 +199,5 @@ def test_cosine_schedule_scales_the_step():
 
 
 def test_a_rate_that_overshoots_the_penalty_is_refused():
-    with pytest.raises(fl.UserError, match="--proximal_strength"):
+    with pytest.raises(fl.UserError, match="`proximal_strength`"):
         fl.ClientSettings(2.0, proximal_strength=0.5)

@@ -1,4 +1,5 @@
 import asyncio
+import collections
 
 import numpy as np
 import pytest
@@ -6,10 +7,10 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic import ClientSettings, Model, ModelSpec, ServerSettings, UserError, build_fed_avg, training
+from program_logic.computations.aggregation.private_steps import VOTE_SHARE, private_averaging
 from program_logic.computations.site_update import SiteSums
 from program_logic.privacy.accounting import Budget, Mechanism
 from program_logic.privacy.attempts import Attempts
-from program_logic.privacy.averaging import VOTE_SHARE, PrivateAveraging, PrivateState
 from program_logic.privacy.sampling import PoissonDataSource
 from program_logic.training_rounds import RoundRunner
 
@@ -25,7 +26,7 @@ def process(private_loader):
         ClientSettings(learning_rate=1.0, l2=0.01),
         ServerSettings(tff.learning.optimizers.build_sgdm(1.0)),
         loader=private_loader,
-        averaging=PrivateAveraging(MECHANISM.noise_multiplier, EXPECTED, CLIP),
+        averaging=private_averaging(MECHANISM.noise_multiplier, EXPECTED, CLIP),
     )
 
 
@@ -102,9 +103,9 @@ def test_the_clip_follows_the_votes_and_their_noise(in_process, process, populat
 
 
 def test_a_fixed_clip_stays_and_leaves_the_whole_budget_to_the_update():
-    state = PrivateState(tf.constant(0.5), tf.ones([3], tf.float64), 0.0)
+    state = collections.namedtuple("State", "clip noise epsilon")(tf.constant(0.5), tf.ones([3], tf.float64), 0.0)
     total = SiteSums((tf.constant([1.0, 2.0]),), tf.ones([7], tf.float64))
-    average = PrivateAveraging(3.0, EXPECTED, 0.5, adaptive=False).finish(state, total)
+    average = private_averaging(3.0, EXPECTED, 0.5, adaptive=False).finish(state, total)
     assert (average.state.clip, average.update[0].numpy().tolist()) == (0.5, [2.5, 3.5])
 
 

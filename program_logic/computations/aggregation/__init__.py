@@ -1,0 +1,1 @@
+"""From the sites' sums to the mean update, by steps that stack."""

@@ -1,0 +1,91 @@
+"""How the sites' sums become one update at the server: a sum, with steps stacked around it.
+
+a site's sums -> encode, first step to last -> federated sum -> decode, last step to first -> mean update
+"""
+
+import collections
+from typing import Any, ClassVar, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from program_logic.computations.site_update import WEIGHT
+
+
+class Step:
+    """One step of an `Averaging`. As it stands it does nothing: a subclass overrides what it changes.
+
+    The steps share one state, a named tuple that has the entries of each one's `initial_state`.
+    """
+
+    rounds_sums: ClassVar[bool] = False  # Whether `encode` loses digits.
+    adds_noise: ClassVar[bool] = False
+
+    def initial_state(self, update_type: tff.Type) -> dict[str, tff.Value]:
+        """Federated: this step's entries of the state, each at the server. One named `clip` bounds each client."""
+        return {}
+
+    def encode(self, sums: Any) -> Any:
+        """TensorFlow, at each site: from `site_update.SiteSums`, or what the step before made of them."""
+        return sums
+
+    def add_up(self, state: tff.Value, sums: tff.Value) -> tuple[tff.Value, tff.Value]:
+        """Federated, and asked of the last step alone: the state, and the sum of the sites' encoded `sums`."""
+        return state, tff.federated_sum(sums)
+
+    def decode(self, state: Any, total: Any, measurements: dict[str, Any]) -> tuple[Any, Any]:
+        """TensorFlow, at the server: the next state, and `total` in the form that `encode` was given.
+
+        It may add metrics to `measurements`.
+        """
+        return state, total
+
+
+class Average(NamedTuple):
+    """The round's update is `update / denominator`. `tallies` is the sum of `SiteSums.tallies`."""
+
+    state: Any
+    update: tuple[tf.Tensor, ...]
+    denominator: tf.Tensor
+    tallies: tf.Tensor
+    measurements: collections.OrderedDict
+
+
+class Averaging:
+    """The mean of the clients' updates, through `steps`. With none, it is weighted by their rows.
+
+    Attributes:
+      private: Whether a step adds noise. The round's metrics are then only what the steps measure, and a bad client
+        counts as an empty one.
+    """
+
+    def __init__(self, *steps: Step) -> None:
+        self.steps = steps or (Step(),)
+        self.private = any(step.adds_noise for step in steps)
+        if self.private and any(step.rounds_sums for step in steps):
+            raise ValueError("One client can move a rounded sum by more than the clip, so noise needs exact sums.")
+
+    def initializer(self, update_type: tff.Type) -> tff.Computation:
+        """( -> state@SERVER). `update_type` is the type of `SiteSums.update`."""
+
+        @tff.federated_computation
+        def initialize() -> tff.Value:
+            entries = {name: value for step in self.steps for name, value in step.initial_state(update_type).items()}
+            state = collections.namedtuple("AveragingState", entries)(**entries)  # type: ignore[misc]
+            return tff.federated_zip(state) if entries else tff.federated_value((), tff.SERVER)
+
+        return initialize
+
+    def encode(self, sums: Any) -> Any:
+        """TensorFlow: what a site sends for its `SiteSums`."""
+        for step in self.steps:
+            sums = step.encode(sums)
+        return sums
+
+    def finish(self, state: Any, total: Any) -> Average:
+        """TensorFlow, at the server, from what the last step's `add_up` returned."""
+        measurements: collections.OrderedDict = collections.OrderedDict()
+        for step in reversed(self.steps):
+            state, total = step.decode(state, total, measurements)
+        weight = tf.cast(total.tallies[WEIGHT], tf.float32)
+        return Average(state, total.update, tf.where(weight > 0, weight, 1), total.tallies, measurements)

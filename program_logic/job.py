@@ -1,0 +1,204 @@
+"""The job: all that shapes a run's result, as data. No TensorFlow is needed to build or compare one.
+
+The flags make a job, the first pass completes it, and a checkpoint stores it. `processes.build_processes` turns it
+into the federated computations. Each setting here is the flag of the same name.
+"""
+
+import hashlib
+import math
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from program_logic import errors, options
+
+if TYPE_CHECKING:
+    from program_logic.defaults import Hyperparameters
+    from program_logic.privacy.run import Plan
+
+FORMAT_VERSION = 1
+SERVER_OPTIMIZERS = ("adam", "sgd", "sgdm", "adamw", "adagrad", "yogi", "rmsprop", "adafactor")
+
+
+@attrs.frozen
+class Reading:
+    """How files become rows."""
+
+    num_features: int | None = options.integer(
+        None, "The highest index allowed. By default, the highest found.", 0, None
+    )
+    hash_buckets: int | None = options.integer(None, "Fold any 64-bit index into this many columns.", most=None)
+    on_bad_client: str = options.choice(["stop", "skip"], "What to do about a file that cannot be read.")
+    repeated_indices: str = options.choice(["error", "sum", "last"], "What an index means twice in a row.")
+    feature_config: str | None = options.path("A YAML file that declares features and their preprocessing.")
+    preprocessing_fns: str | None = options.path("A Python file with the feature config's custom functions.")
+    required_fields_only: bool = options.switch(False, "Parse only the trainable and the required fields.")
+
+    @property
+    def skip_bad_clients(self) -> bool:
+        return self.on_bad_client == "skip"
+
+
+@attrs.frozen
+class Model:
+    """What to learn, and with which model."""
+
+    task: str = options.choice(
+        ["auto", "binary", "multiclass", "multilabel", "regression", "ranking"], "What to learn."
+    )
+    labels: str | None = options.text(None, "The labels, with commas between. By default, those found.")
+    model: str = options.text(
+        "linear", "linear, mlp, or FILE.py:FN where FN(hidden_units, outputs) gives a Keras head."
+    )
+    hidden_units: int = options.integer(64, "The width of the first layer, unless the model is linear.", most=2**14)
+    loss: str = options.choice(["auto", "logistic", "hinge", "squared_hinge"], "auto is logistic, or squared error.")
+    feature_scaling: str = options.choice(["max_abs", "none"], "Whether large features are brought down to 1.")
+    warm_start: str | None = options.path("Begin a new run from this released model.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.architecture == "custom" and ":" not in self.model:
+            raise errors.UserError(f"`model` must be linear, mlp or FILE.py:FN, not {self.model!r}.")
+        if self.label_values is not None and self.task in ("regression", "ranking"):
+            raise errors.UserError(f"`labels` lists classes, and `task={self.task}` has none.")
+
+    @property
+    def architecture(self) -> str:
+        return self.model if self.model in ("linear", "mlp") else "custom"
+
+    @property
+    def label_values(self) -> tuple[float, ...] | None:
+        if self.labels is None:
+            return None
+        try:
+            values = {float(word) for word in self.labels.split(",")}
+        except ValueError:
+            values = {math.nan}
+        if not all(map(math.isfinite, values)):
+            raise errors.UserError(f"`labels` must be numbers with commas between, such as -1,1, not {self.labels!r}.")
+        return tuple(sorted(values))
+
+
+@attrs.frozen
+class Tuning:
+    """How the clients and the server train. None leaves a setting to `defaults.choose_recipe`."""
+
+    clients_per_round: int | None = options.integer(None, "By default 50, or more where clients are small.")
+    client_epochs: int = options.integer(1, "Passes over its rows that a client makes in a round.", most=10_000)
+    client_batch_size: int | None = options.integer(None, "By default 32, and 128 for ranking.", most=2**20)
+    client_learning_rate: float | None = options.number(None, "By default, from the rows' norms.")
+    l2: float | None = options.number(None, "The L2 penalty on the mean loss. By default 0.5 / rows.", zero=True)
+    proximal_strength: float = options.number(0.0, "FedProx's pull toward the round's starting model.", zero=True)
+    shuffle: bool = options.switch(True, "Shuffle each client's rows in every epoch. --noshuffle keeps file order.")
+    server_optimizer: str = options.choice(SERVER_OPTIMIZERS, "What applies the mean update.")
+    server_learning_rate: float | None = options.number(None, "By default, from the optimizer and the model.")
+    server_schedule: str = options.choice(["cosine", "constant"], "How the server's rate changes over the run.")
+
+
+@attrs.frozen
+class Rounds:
+    """How many rounds there are, and how their updates travel."""
+
+    total_rounds: int = options.integer(200, "Raise it to train a finished run further.")
+    seed: int = options.integer(0, "Fixes cohorts, shuffles and initial weights.", 0, 2**63 - 1)
+    update_dtype: str = options.choice(["float32", "bfloat16"], "How sites send their sums.")
+
+
+@attrs.frozen
+class Privacy:
+    """The differential privacy that is asked for, if any."""
+
+    dp_epsilon: float | None = options.number(None, "Cover all that is released by this client-level guarantee.")
+    dp_delta: float | None = options.number(None, "The guarantee's delta; well below 1 / clients.", below=1)
+    dp_clip: float | None = options.number(None, "A fixed bound on each client's update. By default it adapts.")
+
+    def __attrs_post_init__(self) -> None:
+        if (self.dp_epsilon is None) != (self.dp_delta is None) or (self.dp_clip and not self.dp_epsilon):
+            raise errors.UserError("A private run needs both `dp_epsilon` and `dp_delta`.")
+
+
+@attrs.frozen
+class Job:
+    """A frozen description of a run, which round-trips through JSON.
+
+    Attributes:
+      secure_sum_bound: If set, updates are clipped to this in each coordinate and added by `federated_secure_sum`.
+      files: The content of the user's files, by the setting that names each. `with_files` reads them.
+      hyperparameters: The model's shape and every rate. None until the first pass has completed the job.
+      noise: A private run's noise, sampling rate and clip, from the first pass too.
+    """
+
+    reading: Reading = attrs.field(factory=Reading)
+    model: Model = attrs.field(factory=Model)
+    tuning: Tuning = attrs.field(factory=Tuning)
+    rounds: Rounds = attrs.field(factory=Rounds)
+    privacy: Privacy = attrs.field(factory=Privacy)
+    secure_sum_bound: float | None = None
+    files: Mapping[str, bytes] = attrs.field(factory=dict, hash=False)
+    hyperparameters: "Hyperparameters | None" = None
+    noise: "Plan | None" = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.private and self.rounds.update_dtype != "float32":
+            raise errors.UserError("A private run needs `update_dtype=float32`: rounding would break the clip's bound.")
+
+    @property
+    def private(self) -> bool:
+        return self.privacy.dp_epsilon is not None
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """Where the user's files are, by setting. All but the feature config are Python, which building runs."""
+        named = {name: getattr(self.reading, name) for name in ("feature_config", "preprocessing_fns")}
+        named["model"] = self.model.model.rpartition(":")[0]
+        return {name: os.path.expanduser(path) for name, path in named.items() if path}
+
+    def with_files(self) -> "Job":
+        """This job with its `files` read. Raises `UserError` for one that cannot be."""
+        files = {}
+        for name, path in self.paths.items():
+            try:
+                files[name] = pathlib.Path(path).read_bytes()
+            except OSError as error:
+                raise errors.UserError(f"`{name}`: cannot read {path}: {error.strerror}.") from None
+        return attrs.evolve(self, files=files)
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that a run must keep to be resumed. A file counts by its content, not by where it lies."""
+        found = options.values(self) | {"labels": self.model.label_values}
+        for name, content in self.files.items():
+            function = f"{self.model.model.rpartition(':')[2]} in " if name == "model" else ""
+            found[name] = f"{function}a file with SHA-256 {hashlib.sha256(content).hexdigest()[:16]}"
+        found["warm_start"] = self.model.warm_start and os.path.realpath(self.model.warm_start)
+        # These decide only when a run stops or goes on, and a user needs to change them to get past a stop.
+        return {name: value for name, value in found.items() if name not in ("total_rounds", "on_bad_client")}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT_VERSION,
+            "settings": options.values(self),
+            "secure_sum_bound": self.secure_sum_bound,
+            "files": {name: content.decode("latin-1") for name, content in self.files.items()},  # Byte for byte.
+            "recipe": self.hyperparameters and attrs.asdict(self.hyperparameters),
+            "privacy": self.noise and attrs.asdict(self.noise),
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Job":
+        """The inverse of `to_json`. Raises `UserError` for another format version or a setting that is not valid."""
+        if stored["format"] != FORMAT_VERSION:
+            raise errors.UserError(f"the job has format {stored['format']}, and this fedlight reads {FORMAT_VERSION}.")
+        files = {name: text.encode("latin-1") for name, text in stored["files"].items()}
+        job = attrs.evolve(options.build(cls, stored["settings"]), secure_sum_bound=stored["secure_sum_bound"])
+        return attrs.evolve(job, files=files).completed_as(stored)
+
+    def completed_as(self, stored: Mapping[str, Any]) -> "Job":
+        """This job with what the first pass found for `stored`, the JSON of an earlier one."""
+        from program_logic import defaults  # These import TensorFlow.
+        from program_logic.privacy import run
+
+        recipe, noise = stored["recipe"], stored.get("privacy")
+        hyperparameters = recipe and defaults.Hyperparameters.from_json(recipe)
+        return attrs.evolve(self, hyperparameters=hyperparameters, noise=noise and run.Plan(**noise))
