@@ -59,7 +59,7 @@ class _EmbeddedSite:
         graph = self._local.graph(computation)
         if clients.READ_NODE in graph.node_names:
             job = _Job(self.fetch(argument), graph, None)
-            return _Later(job, 0), _Later(job, 1)
+            return tuple([_Later(job, field) for field in range(len(files.Texts._fields))])
         if clients.PACK_NODE in graph.node_names and argument and isinstance(argument[0], _Later):
             job = argument[0].job._replace(pack=graph)
             return tuple([_Later(job, field) for field in range(len(packing.Clients._fields))])
@@ -83,7 +83,7 @@ class _EmbeddedSite:
         if job.pack is None:
             return job.read(job.paths)
         if not len(job.paths):
-            return spare.nobody(packing.Clients(*job.pack((job.paths, job.paths))))
+            return spare.nobody(packing.Clients(*job.pack((job.paths,) * len(files.Texts._fields))))
         return self._cache.cohort(job.pack, job.paths.tolist(), functools.partial(_parse, job.pack), spare)
 
     def _detach(self, value: Value) -> Value:
@@ -94,6 +94,6 @@ class _EmbeddedSite:
 
 
 def _parse(pack: graphs.Graph, path: bytes) -> packing.Clients:
-    contents, cause = files.read_in_process(os.fsdecode(path))
-    with allocator.returning_freed_memory() if len(contents) > _LARGE_FILE_BYTES else contextlib.nullcontext():
-        return packing.Clients(*pack((np.array([contents], object), np.array([cause.encode()], object))))
+    texts = files.read_client(os.fsdecode(path))
+    with allocator.returning_freed_memory() if len(texts.contents) > _LARGE_FILE_BYTES else contextlib.nullcontext():
+        return packing.Clients(*pack(tuple(np.array([text], object) for text in texts)))

@@ -43,8 +43,7 @@ def _build_read() -> tff.Computation:
     @tff.tensorflow.computation(PATHS)
     def read(paths: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def one(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            contents, fault = files.read_file(tf.gather(paths, index))
-            return tf.reshape(contents, [1]), tf.reshape(fault.cause, [1])
+            return tuple(tf.reshape(text, [1]) for text in files.read_client_in_graph(tf.gather(paths, index)))
 
         return _join_each(one, tf.identity(tf.size(paths), READ_NODE))
 
@@ -56,9 +55,7 @@ def _build_pack(features: features_lib.Features) -> tff.Computation:
     @tff.tensorflow.computation(_build_read().type_signature.result)
     def pack(texts: Any) -> packing.Clients:
         def one(index: tf.Tensor) -> packing.Clients:
-            return packing.pack_client(
-                files.Texts(tf.gather(texts[0], index), tf.gather(texts[1], index), "", ""), features
-            )
+            return packing.pack_client(files.Texts(*(tf.gather(part, index) for part in texts)), features)
 
         return _join_each(one, tf.identity(tf.size(texts[0]), PACK_NODE))
 

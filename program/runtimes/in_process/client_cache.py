@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from program_logic.data import packing
+from program_logic.data.svmlight import files
 
 # Untouched pages cost nothing, so the long arrays start out long enough for most: a new length is a compilation.
 _FIRST_LENGTH, _FIRST_CLIENTS = 2**21, 2**8
@@ -106,7 +107,7 @@ class ClientCache:
                 self._forget_all()
             buffer, entries = self._buffer, self._entries
             # Versions are taken first: if a file changes while it is read, the next call reads it again.
-            versions = list(map(_version, paths))
+            versions = [files.version(os.fsdecode(path)) for path in paths]
             found = [entries.get((parser, path)) for path in paths]
             numbers = [e[1] if e and e[0] == version else None for e, version in zip(found, versions, strict=True)]
             if None not in numbers:
@@ -140,11 +141,3 @@ class ClientCache:
 def _untouched(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array that takes memory only where it is written. NumPy's own may lie on huge or on used pages."""
     return np.ndarray(shape, dtype, mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE))
-
-
-def _version(path: bytes) -> tuple[int, ...] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
