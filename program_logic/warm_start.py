@@ -34,7 +34,12 @@ class WarmStart:
             raise self._mismatch(f"`model={'FILE.py:FN' if spec.architecture == 'custom' else spec.architecture}`")
         loss = spec.loss if declared.loss == "auto" else declared.loss
         return attrs.evolve(
-            declared, task=spec.task, labels=spec.labels or None, loss=loss, hidden_units=spec.hidden_units
+            declared,
+            task=spec.task,
+            labels=spec.labels or None,
+            loss=loss,
+            hidden_units=spec.hidden_units,
+            outline=spec.outline,
         )
 
     def widen(self, summary: summaries.PopulationSummary) -> summaries.PopulationSummary:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from program_logic import errors
 from program_logic.data import limits
 from program_logic.data.features import features as features_lib
-from program_logic.models import heads, keras_head, tasks
+from program_logic.models import alignment, heads, keras_head, tasks
 
 
 class Weights(NamedTuple):
@@ -42,6 +42,7 @@ class ModelSpec:
     scaled: bool = False
     target_mean: float = 0.0
     target_scale: float = 1.0
+    outline: alignment.Outline | None = attrs.field(default=None, converter=alignment.as_outline, eq=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         count = len(self.labels)

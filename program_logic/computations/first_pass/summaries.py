@@ -13,8 +13,9 @@ from program_logic.computations.first_pass import columns as columns_lib
 from program_logic.computations.first_pass import counts, statistics
 from program_logic.data import limits, packing
 from program_logic.data import source as source_lib
+from program_logic.data.features import features as features_lib
+from program_logic.models import alignment, tasks
 from program_logic.models import model as model_lib
-from program_logic.models import tasks
 
 log = logging.getLogger("fedlight")
 
@@ -60,6 +61,7 @@ class Declared:
     architecture: str = "linear"
     hidden_units: int = 64
     feature_scaling: str = "max_abs"
+    outline: alignment.Outline | None = None  # Of the model that a warm start begins with.
 
     def model_spec(self, **found: Any) -> model_lib.ModelSpec:
         """The model's shape, given the fields of `ModelSpec` that a first pass finds."""
@@ -102,7 +104,7 @@ async def survey(
     found.report_faults(needed, skip_bad_clients)
     if any(np.compress(np.greater(needed, kinds), found.fault_counts)):  # Only now is it known that these do not count.
         found = await statistics.collect_statistics(source, loader, needed, peaks)
-    summary = _summarise(found, attrs.evolve(declared, task=task), loader.features.width)
+    summary = _summarise(found, attrs.evolve(declared, task=task), loader.features)
     if declared.feature_scaling == "robust":
         columns = await columns_lib.summarise_columns(source, loader, found, summary.spec.width, needed)
         summary = attrs.evolve(summary, columns=columns)
@@ -161,8 +163,8 @@ def show_labels(labels: Sequence[float] | np.ndarray) -> str:
     return ", ".join(f"{label:.15g}" for label in labels[:10]) + (", ..." if len(labels) > 10 else "")
 
 
-def _summarise(found: statistics.Statistics, declared: Declared, declared_width: int | None) -> PopulationSummary:
-    totals, columns = found.totals, found.columns
+def _summarise(found: statistics.Statistics, declared: Declared, features: features_lib.Features) -> PopulationSummary:
+    totals, columns, declared_width = found.totals, found.columns, features.width
     if not totals.rows:
         raise errors.UserError("The training clients hold no rows.")
     if not found.width:
@@ -174,6 +176,7 @@ def _summarise(found: statistics.Statistics, declared: Declared, declared_width:
         task=declared.task,
         width=declared_width or found.width,
         labels=() if declared.task in ("regression", "ranking") else _labels(found, declared.labels),
+        outline=alignment.outline(columns.keys, columns.counts, totals.rows, features),
         scaled=bool((divisors != 1).any()),
         **({"target_mean": mean, "target_scale": deviation or 1.0} if declared.task == "regression" else {}),
     )

@@ -130,6 +130,10 @@ class Features:
         """The name and the columns of each input that spans several, such as a text's tokens."""
         return [(b.feature.node_name, b.columns) for b in self._layout.blocks if b.columns and len(b.columns) > 1]
 
+    def field_columns(self) -> list[range]:
+        """The columns of each field, as against those that come from indices."""
+        return [b.columns for b in self._layout.blocks if b.columns and not b.feature.indices]
+
     def column_name(self, column: int) -> str:
         """What reports and messages call a column of the model."""
         column = int(column)
