@@ -100,7 +100,7 @@ async def _train(
             command=["python", "-m", "program.main", *flags.words(settings)],
         ),
     )
-    with managers.metrics_managers(folder, job.rounds.total_rounds) as (train_metrics, test_metrics):
+    with managers.metrics_managers(folder, job.rounds.total_rounds, job.private) as (train_metrics, test_metrics):
         await training.train_model(
             train_process=built.training,
             train_data_source=train_data_source,

@@ -44,8 +44,9 @@ class RoundRunner:
             retries += 1
             reason = verdict if isinstance(verdict, str) else "should_discard_round rejected it"
             output = await self._retry(state, iterator, number, retries, reason)
-        row = _flatten(output.metrics)
-        row.update(retries=retries, seconds=round(time.perf_counter() - start, 6))
+        row = _flatten(output.metrics) | {"retries": retries}
+        if "epsilon" not in row:  # A private round's duration would tell the size of its cohort.
+            row["seconds"] = round(time.perf_counter() - start, 6)
         return output.state, row
 
     async def _retry(self, state: Any, iterator: Any, number: int, attempt: int, reason: str) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import logging
 import os
@@ -19,6 +20,12 @@ from program.outputs.record import RunRecord, differences
 from program_logic import errors
 
 log = logging.getLogger("fedlight")
+
+# What the last checkpoint can give again. A user's own files in model/ are not among them.
+_FINAL_RELEASES = (
+    *("model/*.pb", "model/variables/*", "model/assets/*", "model/assets.extra/fedlight.json"),
+    *("report.html", "summary.json", "coefficients.csv", "metrics/importance.csv", "metrics/sites.csv"),
+)
 
 
 @attrs.define
@@ -51,6 +58,7 @@ class OutputFolder:
         self.periodic_models = path / "models"
         self.summary = path / "summary.json"
         self.report = path / "report.html"
+        self._checksums = self.checkpoints / "released.json"
         self.stop_request = stop_request
         self.saved_round: int | None = None  # Of the newest good checkpoint when the folder was opened.
         self.saved_record: RunRecord | None = None
@@ -70,19 +78,47 @@ class OutputFolder:
         return self.saved_record.facts
 
     def is_finished(self, total_rounds: int) -> bool:
-        if self.saved_round != total_rounds or not (self.model.exists() and self.report.exists()):
-            return False
+        """Whether the run has ended at `total_rounds`, and all that it released then is as it was written."""
         try:
-            return self.read_summary()["round"] == total_rounds
-        except (FileNotFoundError, ValueError, KeyError):
+            written = json.loads(self._checksums.read_bytes())
+        except (FileNotFoundError, ValueError):
             return False
+        if not self.saved_round == written["round"] == total_rounds:
+            return False
+        changed = [name for name, checksum in written["files"].items() if _checksum(self.path / name) != checksum]
+        if changed:
+            log.warning("Warning: %s is damaged or missing. It is made again from the checkpoint.", changed[0])
+        return not changed
+
+    def mark_unfinished(self) -> None:
+        """Comes before any change, so that a kill cannot leave the run looking finished."""
+        for path in filter(os.path.lexists, (self._checksums, self.summary)):
+            durable.remove(path)
+            durable.sync(path.parent)
+
+    def mark_finished(self) -> None:
+        """Records the checksums of the final releases."""
+        paths = sorted(path for pattern in _FINAL_RELEASES for path in self.path.glob(pattern))
+        files = {str(path.relative_to(self.path)): _checksum(path) for path in paths}
+        durable.write_file(
+            self._checksums, json.dumps({"round": self.read_summary()["round"], "files": files}).encode()
+        )
+
+    def set_file_times(self, seconds: float) -> None:
+        """Gives all that may be handed out one modification time."""
+        for folder in (self.metrics, self.tensorboard, self.model, self.periodic_models):
+            for path in (*folder.glob("**/*"), folder):
+                with contextlib.suppress(FileNotFoundError):
+                    os.utime(path, (seconds, seconds), follow_symlinks=False)
+        for path in (*(path for pattern in _FINAL_RELEASES for path in self.path.glob(pattern)), self.path):
+            os.utime(path, (seconds, seconds))
 
     def closing_message(self) -> str:
         """The result of a finished run, and where it is."""
         summary = self.read_summary()
         lines = [f"Trained for {summary['round']} round{'' if summary['round'] == 1 else 's'}."]
         if summary.get("test"):
-            lines[0] += f" On the test clients: {console.headline(summary['test'])}."
+            lines[0] += f" {console.result(summary['test'])}"
         if privacy := summary.get("privacy"):
             lines.append(f"Privacy spent: epsilon {privacy['epsilon']:.4g} at delta {privacy['delta']:g}.")
         return "\n".join([*lines, f"Model:   {self.model}", f"Report:  {self.report}", f"Metrics: {self.metrics}"])
@@ -147,6 +183,13 @@ def open_folder(output_dir: durable.StrPath) -> Iterator[OutputFolder]:
                 raise
             log.warning("Interrupted. %s", _how_to_go_on(folder))
             sys.exit(128 + (stop_request.signal_number or signal.SIGINT))
+
+
+def _checksum(path: pathlib.Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _how_to_go_on(folder: OutputFolder) -> str:

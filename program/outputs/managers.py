@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from program.outputs import console, durable, releases
+from program.outputs import console, releases
 from program.outputs.checkpoints import CheckpointManager
 from program.outputs.folder import OutputFolder
-from program.outputs.metric_files import CsvFile, EventFile
+from program.outputs.metric_files import CsvFile, EventFile, Row
 from program.outputs.record import RunRecord
 from program_logic import training
 
@@ -26,6 +27,7 @@ def open_managers(
     write_report: releases.WriteReport,
     keep_checkpoints: int = 3,
     keep_every_k: int = 1,
+    private: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """Yields keyword arguments for `train_model`: its managers and `should_stop`. Shows progress meanwhile.
 
@@ -38,8 +40,9 @@ def open_managers(
       write_report: `(path, TrainingResult)`: writes report.html. The metrics files are complete by then.
       keep_checkpoints: How many to keep; 0 for all.
       keep_every_k: Apart from the newest, only checkpoints of rounds that are multiples of this are kept.
+      private: As for `metrics_managers`.
     """
-    with metrics_managers(folder, total_rounds) as (train, test):
+    with metrics_managers(folder, total_rounds, private) as (train, test):
         states = CheckpointManager(folder.checkpoints, keep_checkpoints, keep_every_k, record.to_bytes())
         yield {
             "program_state_manager": states,
@@ -52,23 +55,32 @@ def open_managers(
 
 
 @contextlib.contextmanager
-def metrics_managers(folder: OutputFolder, total_rounds: int) -> Iterator[list[releases.MetricsManager]]:
-    """Marks the run in `folder` as unfinished, and yields the managers of its training and its test metrics.
+def metrics_managers(
+    folder: OutputFolder, total_rounds: int, private: bool = False
+) -> Iterator[list[releases.MetricsManager]]:
+    """Yields the managers of a run's training and test metrics, which also show its progress.
 
-    They write CSV and TensorBoard files, and show the progress toward `total_rounds`.
+    Args:
+      folder: Its run counts as unfinished until the block ends well, with summary.json written.
+      total_rounds: For the progress bar.
+      private: Whether to keep the rounds' durations out of the log, TensorBoard and the files' times.
     """
     if folder.saved_round is not None:
         log.info("Resuming from round %d.", folder.saved_round)
-    if folder.summary.exists():  # A kill must not leave the run looking finished.
-        durable.remove(folder.summary)
-        durable.sync(folder.path)
-    with console.showing_progress(folder.saved_round or 0, total_rounds) as progress:
+    folder.mark_unfinished()
+    start = time.time()
+
+    def manager(name: str, show: Callable[[int, Row], None]) -> releases.MetricsManager:
+        events = EventFile(folder.tensorboard / name, wall_times=not private)
+        return releases.MetricsManager([CsvFile(folder.metrics / f"{name}.csv"), events], show)
+
+    with console.showing_progress(folder.saved_round or 0, total_rounds, private) as progress:
         try:
-            yield [
-                releases.MetricsManager(
-                    [CsvFile(folder.metrics / f"{name}.csv"), EventFile(folder.tensorboard / name)], show
-                )
-                for name, show in (("train", progress.trained), ("test", progress.evaluated))
-            ]
+            yield [manager("train", progress.trained), manager("test", progress.evaluated)]
         except training.TrainingInterrupted as interruption:
             raise KeyboardInterrupt from interruption
+        finally:
+            if private:
+                folder.set_file_times(start)
+    if folder.summary.exists():
+        folder.mark_finished()

@@ -5,6 +5,7 @@ import csv
 import json
 import pathlib
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import sys
 import dp_accounting
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from program import flags, program
 from program.settings import Settings
@@ -22,11 +24,11 @@ SECRET = bytes(range(100, 132))
 
 # Discards the third attempt of the run, keeps what it sees, and kills the process if asked to.
 RULE = """
-import os, pathlib, pickle
+import cloudpickle, os, pathlib
 
 def rule(output):
     here = pathlib.Path(__file__).parent
-    (here / "seen").write_bytes(pickle.dumps(output))
+    (here / "seen").write_bytes(cloudpickle.dumps(output))
     if output.state.rounds == 28 and (here / "kill").exists():
         (here / "kill").unlink()
         os.kill(os.getpid(), 9)
@@ -72,7 +74,7 @@ def summary(output):
 
 def metrics(output):
     with (output / "metrics/train.csv").open() as file:
-        return [{**row, "seconds": None} for row in csv.DictReader(file)]
+        return list(csv.DictReader(file))
 
 
 @pytest.fixture(scope="module")
@@ -121,10 +123,19 @@ def test_no_output_holds_the_secret_or_what_one_client_has(root, unbroken, kille
     spec, weights = read_model(unbroken / "model")
     assert (spec.labels, spec.width) == ((-1, 1), 4)
     assert weights.non_trainable[0].min() > 1e-4
-    columns = {"round", "epsilon", "clip", "noise_std", "finalizer/update_non_finite", "retries", "seconds"}
+    columns = {"round", "epsilon", "clip", "noise_std", "finalizer/update_non_finite", "retries"}
     assert set(metrics(unbroken)[0]) == columns
     seen = pickle.loads((root / "seen").read_bytes())
     assert (seen.state.averaging.noise.size, seen.metrics["client_work"]["train"]) == (0, {})
+
+
+def test_no_output_tells_how_long_a_round_took(unbroken, killed):
+    released = [path for path in unbroken.rglob("*") if "checkpoints" not in path.relative_to(unbroken).parts]
+    assert len({path.stat().st_mtime for path in released}) == 1
+    for path in unbroken.glob("tensorboard/*/*"):
+        assert {event.wall_time for event in EventFileLoader(str(path)).Load()} == {0}
+    assert re.findall(r"Round (\d+)/", killed[1]) == ["1", "5", "9", "13", "17", "21", "25"]
+    assert " left" not in killed[1]
 
 
 def test_a_killed_run_resumes_bit_for_bit_and_spends_nothing_twice(root, unbroken, killed, tmp_path):

@@ -10,6 +10,7 @@ import os
 import pathlib
 import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -172,6 +173,7 @@ def test_what_a_run_writes(unbroken):
     assert set(contents) == {
         "checkpoints/program_state_6",
         "checkpoints/program_state_7",
+        "checkpoints/released.json",
         "metrics/test.csv",
         "metrics/train.csv",
         "model/variables/table.npy",
@@ -199,6 +201,27 @@ def test_a_finished_run_is_left_alone_and_a_deleted_model_comes_back(train, unbr
     durable.remove(tmp_path / "model")
     assert train(tmp_path)
     assert run_contents.read(tmp_path) == run_contents.read(unbroken)
+
+
+@pytest.mark.parametrize(
+    "name", ["model/variables/table.npy", "report.html", "summary.json", "checkpoints/released.json"]
+)
+def test_a_damaged_release_is_made_again(train, unbroken, tmp_path, name):
+    path = shutil.copytree(unbroken, tmp_path / "run") / name
+    path.write_bytes(path.read_bytes()[::-1])
+    assert train(tmp_path / "run")
+    assert run_contents.read(tmp_path / "run") == run_contents.read(unbroken)
+
+
+def test_a_users_files_stay_when_models_are_released_again(train, tmp_path):
+    train(tmp_path, rounds=4, checkpoint_every_k_rounds=0)
+    notes = [tmp_path / name for name in ("model/NOTES.txt", "models/round_4/variables/NOTES.txt")]
+    for path in notes:
+        path.write_text("approved")
+    assert not train(tmp_path, rounds=4)
+    durable.remove(tmp_path / "checkpoints" / "program_state_4")  # So that round 4 is released again.
+    assert train(tmp_path)
+    assert [path.read_text() for path in notes] == ["approved", "approved"]
 
 
 def test_a_finished_run_can_be_moved_and_given_more_rounds(train, unbroken, tmp_path):
