@@ -33,6 +33,7 @@ class Reading:
     hash_buckets: int | None = options.integer(None, "Fold any 64-bit index into this many columns.", most=None)
     on_bad_client: str = options.choice(["stop", "skip"], "What to do about a file that cannot be read.")
     repeated_indices: str = options.choice(["error", "sum", "last"], "What an index means twice in a row.")
+    weighted_labels: bool = options.switch(False, "Rows begin with LABEL:WEIGHT, as XGBoost writes them.")
     feature_config: str | None = options.path("A YAML file that declares features and their preprocessing.")
     preprocessing_fns: str | None = options.path("A Python file with the feature config's custom functions.")
     required_fields_only: bool = options.switch(False, "Parse only the trainable and the required fields.")

@@ -48,7 +48,7 @@ def choice(values: Sequence[str], help: str) -> Any:
     return _field(values[0], help, tuple(values), f"one of {', '.join(values)}", lambda value: value in values)
 
 
-def switch(default: bool, help: str) -> Any:
+def switch(default: bool | None, help: str) -> Any:
     return _field(default, help, bool, "true or false", lambda value: isinstance(value, bool))
 
 

@@ -132,6 +132,7 @@ def build_loader(reading: Reading, private: bool, contents: tuple[bytes, ...] = 
         preprocessing_keys_to_fns=user_code.load_functions(functions) if functions else {},
         required_fields_only=reading.required_fields_only,
         ignore_high_indices=private,
+        weighted_labels=reading.weighted_labels,
     )
     return clients.ClientLoader(features)
 

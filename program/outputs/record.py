@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from program_logic import job, options
 from program_logic.data.population.listing import Client
 
 Population = Mapping[str, int | None]  # Each client's size in bytes by its id; None where the file is out of sight.
@@ -53,6 +54,8 @@ def differences(saved: RunRecord, wanted: RunRecord) -> list[str]:
 
 def _setting_differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
     wanted = json.loads(json.dumps(wanted))  # As it would be stored: a tuple equals a list.
+    # A setting that is newer than the checkpoint has its default, which is how runs behaved before it.
+    saved = {**{name: field.default for name, field in options.fields(job.Job).items() if name in wanted}, **saved}
     for name in sorted(saved.keys() | wanted.keys()):
         if saved.get(name) != wanted.get(name):
             yield f"`{name}` was {_show(saved.get(name))}, and is now {_show(wanted.get(name))}"

@@ -15,7 +15,7 @@ from program_logic.data.features.features import Features
 from program_logic.data.svmlight import streaming
 from program_logic.models import serving
 from program_logic.models.model import Model, ModelSpec, Weights
-from program_logic.models.released import prediction
+from program_logic.models.released import label_column, prediction
 
 LOGGED = """
 - {name: qid, trainable: false, log_at_inference: true, serving_info: {required: false}}
@@ -59,11 +59,11 @@ def score(predictor, tmp_path):
 
 def test_each_example_gets_a_row_with_its_logged_fields(score):
     assert score(CLEAN + b'1:0.1 2:16777215 # n=90071992547409931 title="a, b"') == [
-        ["line", "prediction", "score", "qid", "'=title", "f_1", "f_2", "n"],
-        ["1", "2", "2", "", "", "2", "0", "-1"],
-        ["4", "-1", "-1", "", "", "0", "1", "-1"],
-        ["5", "0", "0", "7", "", "0", "0", "-1"],
-        ["6", "-33554430", "-33554430", "", "a, b", "0.1", "16777215", "90071992547409931"],
+        ["line", "prediction", "score", "qid", "'=title", "f_1", "f_2", "n", "rank"],
+        ["1", "2", "2", "", "", "2", "0", "-1", "1"],
+        ["4", "-1", "-1", "", "", "0", "1", "-1", "2"],
+        ["5", "0", "0", "7", "", "0", "0", "-1", "1"],
+        ["6", "-33554430", "-33554430", "", "a, b", "0.1", "16777215", "90071992547409931", "3"],
     ]
 
 
@@ -93,6 +93,72 @@ def test_a_count_header_is_no_row_and_is_checked(score):
         score(b"3 4 3\n0,2 1:1\n")
 
 
+def test_ids_and_placeholders_stand_where_labels_do(score):
+    heads = [b"?", b"case-17", b" NA", "é,7".encode(), b"-1", b"0, 2", b"\xef\xbb\xbfx", b""]
+    assert [row[1] for row in score(b"".join(head + b" 1:2\n" for head in heads) + b"? qid:3\nid7 #\n")[1:]] == [
+        *"2" * len(heads),
+        "0",
+        "0",
+    ]
+    for line in b"a,b,c", b"a 1 2", b"a\t1\t2":
+        with pytest.raises(errors.DataError, match="data:1: "):
+            score(line)
+
+
+@pytest.fixture(scope="module")
+def weighted_model(tmp_path_factory):
+    return release(tmp_path_factory.mktemp("weighted"), "ranking", weighted_labels=True)
+
+
+def test_a_weight_after_the_label_is_never_taken_for_a_feature(score, model, weighted_model):
+    weighted, bare = b"1:3 1:2\n2:0.5 3:4\n", b"1:2\n3:4\n"
+    as_trained = prediction.Predictor(weighted_model)
+    for content, using in [
+        (weighted, as_trained),
+        (b"1 1:2\n? 3:4\n", as_trained),
+        (weighted, prediction.Predictor(model, weighted_labels=True)),
+        (bare, prediction.Predictor(weighted_model, weighted_labels=False)),
+    ]:
+        assert [row[1] for row in score(content, using)[1:]] == ["2", "1"]
+    with pytest.raises(errors.DataError, match=r"seem to begin with LABEL:WEIGHT.*`weighted_labels`"):
+        score(weighted)
+    with pytest.raises(errors.DataError, match="seem to begin with a feature"):
+        score(bare, as_trained)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (b"0:1 5:1\n1:3 7:1", True),
+        (b"0:1 1:0.5 2:1\n1:1 1:0.2 2:1", True),
+        (b"0:1 5:1\n1:1 7:1", None),  # A category in columns 0 and 1.
+        (b"0:0.5 1:2 2:1\n1:3 2:1", None),
+        (b"0:1 5:1\n3:1 7:1", False),
+        (b"0:0.5 1:2\n" * 10, False),
+        (b"1 0:1 5:1", None),
+    ],
+)
+def test_weights_are_told_from_features_only_where_that_is_plain(text, expected):
+    assert label_column.begins_with_weights(text.splitlines(), (0, 1)) is expected
+
+
+def test_a_folder_is_scored_file_by_file_with_each_querys_ranks(weighted_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "_BATCH_BYTES", 20)
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/=a.svm").write_text("0 qid:x 1:1\n0 qid:y 1:5\n0 qid:x 1:3\n0 qid:x 1:1\n")
+    (tmp_path / "new/b.svm").write_text("0 1:1\n0 1:2\n0 1:-1\n")
+    (tmp_path / "new/b.svm.query").write_text("2\n1\n")
+    assert predict.predict(weighted_model, str(tmp_path / "new"), str(tmp_path / "out.csv")) == 7
+    with open(tmp_path / "out.csv") as stream:
+        rows = [" ".join(row[name] for name in ("file", "line", "qid", "rank")) for row in csv.DictReader(stream)]
+    assert rows == [
+        *("'=a.svm " + row for row in ["1 x 2", "2 y 1", "3 x 1", "4 x 3"]),
+        "b.svm 1 1 2",
+        "b.svm 2 1 1",
+        "b.svm 3 2 1",
+    ]
+
+
 def test_text_stays_text_in_a_spreadsheet(score):
     titles = [b"=1+1", b"+1", b"-1", b"@SUM(A1)", b'" =1"', b"'tis", b'5"x', b"caf\xe9", b"a-b"]
     rows = score(b"".join(b"1 # title=%s\n" % title for title in titles))
@@ -120,7 +186,7 @@ def test_a_file_of_many_batches_keeps_its_order_and_line_numbers(score, predicto
     assert [int(row[0]) for row in rows] == list(range(1, 2000, 2))
     assert [float(row[1]) for row in rows] == pytest.approx(x @ TABLE[:, 0], abs=1e-5)
     with pytest.raises(errors.DataError, match=r"data:2001: the field n is not a whole number"):
-        score(content + b"1 # n=x\n" + content + b"bad")
+        score(content + b"1 # n=x\n" + content + b"1 bad")
 
 
 @pytest.mark.parametrize(
@@ -157,7 +223,7 @@ def test_a_fault_leaves_the_earlier_output_as_it_was(model, tmp_path, content, m
     ("data", "output", "message"),
     [
         ("absent", "out", "missing"),
-        (".", "out", "is a folder"),
+        (".", "data", "one of the files in --data"),
         ("data", ".", "not an ordinary file"),
         ("data", "data", "same file"),
     ],
