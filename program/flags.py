@@ -21,6 +21,8 @@ def define(group: type) -> flags.FlagValues:
         kind, help = field.metadata["kind"], field.metadata["help"]
         if isinstance(kind, tuple):
             flags.DEFINE_enum(name, field.default, kind, help, values)
+        elif kind is list:
+            flags.DEFINE_multi_string(name, [], help, values)
         else:
             _DEFINERS[kind](name, field.default, help, flag_values=values)  # type: ignore[operator]
     return values
@@ -42,7 +44,8 @@ def words(settings: Any) -> list[str]:
     """The arguments that `parse` turns into `settings`."""
     fields = options.fields(type(settings))
     return [
-        f"--{'' if value else 'no'}{name}" if type(value) is bool else f"--{name}={value}"
+        f"--{'' if value else 'no'}{name}" if type(value) is bool else f"--{name}={each}"
         for name, value in options.values(settings).items()
         if value != fields[name].default
+        for each in (value if fields[name].metadata["kind"] is list else [value])
     ]

@@ -129,6 +129,7 @@ class Job:
       files: The content of the user's files, by the setting that names each. `with_files` reads them.
       hyperparameters: The model's shape and every rate. None until the first pass has completed the job.
       noise: A private run's noise, sampling rate and clip, from the first pass too.
+      released: In a job that only scores a released model, that model's `spec` and `features`, as JSON.
     """
 
     reading: Reading = attrs.field(factory=Reading)
@@ -140,6 +141,7 @@ class Job:
     files: Mapping[str, bytes] = attrs.field(factory=dict, hash=False)
     hyperparameters: "Hyperparameters | None" = None
     noise: "Plan | None" = None
+    released: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
 
     def __attrs_post_init__(self) -> None:
         if self.private and self.rounds.update_dtype != "float32":
@@ -184,6 +186,7 @@ class Job:
             "files": {name: content.decode("latin-1") for name, content in self.files.items()},  # Byte for byte.
             "recipe": self.hyperparameters and attrs.asdict(self.hyperparameters),
             "privacy": self.noise and attrs.asdict(self.noise),
+            "released": self.released,
         }
 
     @classmethod
@@ -193,7 +196,7 @@ class Job:
             raise errors.UserError(f"the job has format {stored['format']}, and this fedlight reads {FORMAT_VERSION}.")
         files = {name: text.encode("latin-1") for name, text in stored["files"].items()}
         job = attrs.evolve(options.build(cls, stored["settings"]), secure_sum_bound=stored["secure_sum_bound"])
-        return attrs.evolve(job, files=files).completed_as(stored)
+        return attrs.evolve(job, files=files, released=stored.get("released")).completed_as(stored)
 
     def completed_as(self, stored: Mapping[str, Any]) -> "Job":
         """This job with what the first pass found for `stored`, the JSON of an earlier one."""

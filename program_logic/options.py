@@ -43,6 +43,11 @@ def path(help: str) -> Any:
     return _field(None, help, str, "a path", lambda value: isinstance(value, str | os.PathLike), os.path.expanduser)
 
 
+def paths(help: str) -> Any:
+    """Paths, for a flag that may be repeated."""
+    return _field((), help, list, "paths", lambda value: isinstance(value, list | tuple), _expanded)
+
+
 def choice(values: Sequence[str], help: str) -> Any:
     """One of `values`, by default the first."""
     return _field(values[0], help, tuple(values), f"one of {', '.join(values)}", lambda value: value in values)
@@ -90,6 +95,10 @@ def _field(default: Any, help: str, kind: Any, wanted: str, valid: Callable, con
             raise errors.UserError(f"`{field.name}` must be {wanted}, not {value!r}.")
 
     return attrs.field(default=default, converter=plain, validator=check, metadata={"help": help, "kind": kind})
+
+
+def _expanded(values: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(os.path.expanduser, values))
 
 
 def _joined(value: str | Sequence[object]) -> str:

@@ -25,10 +25,16 @@ class Processes:
     @functools.cached_property
     def loader(self) -> clients.ClientLoader:
         """Reads, decodes and preprocesses the clients' files."""
+        if self.job.released:
+            path = self.job.reading.preprocessing_fns
+            functions = user_code.load_functions(path) if path else {}
+            return clients.ClientLoader(features_lib.Features.from_settings(self.job.released["features"], functions))
         return build_loader(self.job.reading, self.job.private, tuple(self.job.files.values()))
 
     @functools.cached_property
     def model(self) -> model_lib.Model:
+        if self.job.released:
+            return _model(self.job, model_lib.ModelSpec(**self.job.released["spec"]), self.loader)
         assert self.job.hyperparameters, "The job has not been completed."
         return _model(self.job, self.job.hyperparameters.spec, self.loader)
 

@@ -38,6 +38,11 @@ class _Scored(NamedTuple):
     qids: Any  # Only for ranking.
 
 
+def as_text(cell: str) -> str:
+    """`cell` as a CSV file must hold it for a spreadsheet not to run it."""
+    return re.sub(_FORMULA, _DEFUSED, cell)
+
+
 class Predictor:
     """A released model, loaded once.
 
@@ -172,7 +177,7 @@ def _csv_names(spec: ModelSpec, logged_names: Iterable[str]) -> list[str]:
 
 def _csv_line(names: Iterable[str]) -> bytes:
     line = io.StringIO()
-    csv.writer(line, lineterminator="\n").writerow(re.sub(_FORMULA, _DEFUSED, name) for name in names)
+    csv.writer(line, lineterminator="\n").writerow(map(as_text, names))
     return line.getvalue().encode()
 
 
