@@ -9,6 +9,7 @@ histogram and nothing else about the clients' data. Each such command spends its
 
 import asyncio
 import json
+import sys
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -62,7 +63,13 @@ def describe(options: Options) -> dict[str, Any]:
         from program_logic import processes  # It imports TensorFlow.
 
         private = options.private.dp_epsilon is not None
-        loader = processes.build_loader(options.reading, private)
+        # Sites are told that the job is private. Its figures do not shape what they compute.
+        privacy = (
+            job.Privacy(options.private.dp_epsilon, options.private.dp_delta or sys.float_info.min)
+            if private
+            else job.Privacy()
+        )
+        loader = processes.build_processes(job.Job(options.reading, privacy=privacy).with_files()).loader
         return asyncio.run((_private if private else _plain)(options, runtime.source(clients), loader))
 
 

@@ -1,19 +1,22 @@
 """From a job to its federated computations. The commands, a checkpoint and a site all build them here."""
 
+import copy
 import functools
 
 import attrs
 import tensorflow_federated as tff
 
 from program_logic import defaults, user_code, warm_start
-from program_logic.computations import clients, evaluation, fed_avg
+from program_logic.computations import clients, evaluation, fed_avg, steps
 from program_logic.computations.aggregation import averaging, private_steps, rounding_steps
-from program_logic.computations.first_pass import summaries
+from program_logic.computations.first_pass import columns, summaries
 from program_logic.data.features import features as features_lib
 from program_logic.data.source import SvmlightDataSource
 from program_logic.job import Job, Reading
 from program_logic.models import model as model_lib
 from program_logic.privacy.run import PrivateRun
+
+steps.named(columns.count_buckets)
 
 
 class Processes:
@@ -21,6 +24,7 @@ class Processes:
 
     def __init__(self, job: Job, initial_weights: model_lib.Weights | None, use_xla: bool | None) -> None:
         self.job, self._initial_weights, self._use_xla = job, initial_weights, use_xla
+        self.steps: dict[tuple, tff.Computation] = {}  # What each `steps.builder` has built for this job.
 
     @functools.cached_property
     def loader(self) -> clients.ClientLoader:
@@ -29,7 +33,9 @@ class Processes:
             path = self.job.reading.preprocessing_fns
             functions = user_code.load_functions(path) if path else {}
             return clients.ClientLoader(features_lib.Features.from_settings(self.job.released["features"], functions))
-        return build_loader(self.job.reading, self.job.private, tuple(self.job.files.values()))
+        loader = copy.copy(build_loader(self.job.reading, self.job.private, tuple(self.job.files.values())))
+        loader.processes = self
+        return loader
 
     @functools.cached_property
     def model(self) -> model_lib.Model:
@@ -43,7 +49,7 @@ class Processes:
         """See `fed_avg.build_fed_avg`."""
         job, model, chosen = self.job, self.model, self.job.hyperparameters
         assert chosen
-        return fed_avg.build_fed_avg(
+        process = fed_avg.build_fed_avg(
             model,
             chosen.client,
             chosen.server(job.rounds.total_rounds),
@@ -54,11 +60,18 @@ class Processes:
             skip_bad_clients=job.reading.skip_bad_clients,
             use_xla=self._use_xla,
         )
+        steps.label(process.next, self, "round")
+        return process
 
     def evaluator(self, source: SvmlightDataSource) -> evaluation.Evaluator:
         """Scores weights on the clients of `source`."""
         skip = self.job.reading.skip_bad_clients
         return evaluation.Evaluator(self.model, source, loader=self.loader, skip_bad_clients=skip)
+
+
+@steps.builder("round", kind="training")
+def _build_round(loader: clients.ClientLoader) -> tff.Computation:
+    return loader.processes.training.next
 
 
 def build_processes(
@@ -112,18 +125,18 @@ async def complete_job(
 
 
 def _aggregation_steps(job: Job, clients_per_round: int) -> list[averaging.Step]:
-    steps: list[averaging.Step] = []
+    stack: list[averaging.Step] = []
     if job.private:
         assert job.noise, "The job has not been completed."
-        steps.append(private_steps.Clipping(job.noise.initial_clip, job.noise.adaptive_clip))
-        steps.append(
+        stack.append(private_steps.Clipping(job.noise.initial_clip, job.noise.adaptive_clip))
+        stack.append(
             private_steps.GaussianNoise(job.noise.noise_multiplier, clients_per_round, job.noise.adaptive_clip)
         )
     if job.rounds.update_dtype == "bfloat16":
-        steps.append(rounding_steps.Bfloat16())
+        stack.append(rounding_steps.Bfloat16())
     if job.secure_sum_bound:
-        steps.append(rounding_steps.SecureSum(job.secure_sum_bound))
-    return steps
+        stack.append(rounding_steps.SecureSum(job.secure_sum_bound))
+    return stack
 
 
 @functools.lru_cache(maxsize=4)

@@ -28,10 +28,18 @@ class ClientLoader:
         pack: (what `read` gives -> `packing.Clients`)
     """
 
+    processes: Any = None  # The `Processes` whose loader this is, if any. See `steps`.
+
     def __init__(self, features: features_lib.Features | None = None) -> None:
         self.features = features or features_lib.Features()
         self.read, self.pack = _build_read(), _build_pack(self.features)
         self.type: tff.Type = self.pack.type_signature.result
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ClientLoader) and self.features == other.features
+
+    def __hash__(self) -> int:
+        return hash(self.features)
 
     def load(self, paths: tff.Value) -> tff.Value:
         """{string[n]}@CLIENTS -> {`packing.Clients`}@CLIENTS, inside a federated computation."""

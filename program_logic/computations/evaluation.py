@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import clients, fed_avg
+from program_logic.computations import clients, fed_avg, steps
 from program_logic.data import packing, segments, site_rows
 from program_logic.data import source as source_lib
 from program_logic.models import model as model_lib
@@ -69,6 +69,24 @@ def _scored(model: model_lib.Model, weights: model_lib.Weights, rows: site_rows.
     return scores.Scored(logits, labels, rows.query, rows.client, tf.cast(rows.weight, tf.float64))
 
 
+@steps.builder("scores", kind="evaluation")
+def build_scoring(loader: clients.ClientLoader, model: model_lib.Model, skip_bad_clients: bool) -> tff.Computation:
+    """(<weights@SERVER, {string[?]}@CLIENTS> -> the sums of `score_site`@SERVER)"""
+    weights_type = fed_avg.type_of(model.initial_weights(spread=0))
+
+    @tff.tensorflow.computation(weights_type, clients.PATHS, loader.type)
+    def score(weights: Any, paths: tf.Tensor, data: Any) -> Any:
+        return score_site(model, weights, data, clients.usable_or_stop(paths, data, model.task, skip_bad_clients))
+
+    @tff.federated_computation(tff.FederatedType(weights_type, tff.SERVER), clients.PATHS_AT_CLIENTS)
+    def sum_up(weights: tff.Value, paths: tff.Value) -> tff.Value:
+        return tff.federated_sum(
+            tff.federated_map(score, (tff.federated_broadcast(weights), paths, loader.load(paths)))
+        )
+
+    return sum_up
+
+
 class _Steps:
     """The computations that both ways to evaluate are made of."""
 
@@ -76,20 +94,14 @@ class _Steps:
         loader = loader or clients.ClientLoader(model.features)
         self.weights_type = fed_avg.type_of(model.initial_weights(spread=0))
 
-        @tff.tensorflow.computation(self.weights_type, clients.PATHS, loader.type)
-        def score(weights: Any, paths: tf.Tensor, data: Any) -> Any:
-            return score_site(model, weights, data, clients.usable_or_stop(paths, data, model.task, skip_bad_clients))
+        sum_up = build_scoring(loader, model, skip_bad_clients)
+        sums_type = sum_up.type_signature.result.member
 
-        @tff.federated_computation(tff.FederatedType(self.weights_type, tff.SERVER), clients.PATHS_AT_CLIENTS)
-        def sum_up(weights: tff.Value, paths: tff.Value) -> tff.Value:
-            sums = tff.federated_map(score, (tff.federated_broadcast(weights), paths, loader.load(paths)))
-            return tff.federated_sum(sums)
-
-        @tff.tensorflow.computation(score.type_signature.result)
+        @tff.tensorflow.computation(sums_type)
         def finish(sums: Any) -> Any:
             return collections.OrderedDict(scores.finish(model.task, sums), skipped_clients=sums["skipped_clients"])
 
-        self.sum_up, self.finish, self.sums_type = sum_up, finish, score.type_signature.result
+        self.sum_up, self.finish, self.sums_type = sum_up, finish, sums_type
 
 
 class Evaluator:
@@ -130,22 +142,22 @@ def build_evaluation(
     The arguments are `Evaluator`'s.
     next: (<EvaluationState@SERVER, {string[?]}@CLIENTS> -> <state=EvaluationState@SERVER, metrics@SERVER>)
     """
-    steps = _Steps(model, loader, skip_bad_clients)
+    parts = _Steps(model, loader, skip_bad_clients)
 
     def zeros(type_spec: tff.Type) -> Any:
         return tff.types.structure_from_tensor_type_tree(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), type_spec)
 
-    blank = tff.tensorflow.computation(lambda: EvaluationState(zeros(steps.weights_type), zeros(steps.sums_type)))
+    blank = tff.tensorflow.computation(lambda: EvaluationState(zeros(parts.weights_type), zeros(parts.sums_type)))
     initialize = tff.federated_computation(lambda: tff.federated_eval(blank, tff.SERVER))
-    add = tff.tensorflow.computation(_add, steps.sums_type, steps.sums_type)
+    add = tff.tensorflow.computation(_add, parts.sums_type, parts.sums_type)
 
     @tff.federated_computation(initialize.type_signature.result, clients.PATHS_AT_CLIENTS)
     def run_round(state: tff.Value, paths: tff.Value) -> tff.learning.templates.LearningProcessOutput:
-        sums = steps.sum_up(state.weights, paths)
+        sums = parts.sum_up(state.weights, paths)
         total = tff.federated_map(add, (state.sums, sums))
         found = collections.OrderedDict(
-            current_round_metrics=tff.federated_map(steps.finish, sums),
-            total_rounds_metrics=tff.federated_map(steps.finish, total),
+            current_round_metrics=tff.federated_map(parts.finish, sums),
+            total_rounds_metrics=tff.federated_map(parts.finish, total),
         )
         return tff.learning.templates.LearningProcessOutput(
             tff.federated_zip(EvaluationState(state.weights, total)),
@@ -158,7 +170,7 @@ def build_evaluation(
         run_round,
         get_model_weights=tff.federated_computation(lambda state: state.weights, state_type),
         set_model_weights=tff.tensorflow.computation(
-            lambda _, weights: EvaluationState(weights, zeros(steps.sums_type)), state_type, steps.weights_type
+            lambda _, weights: EvaluationState(weights, zeros(parts.sums_type)), state_type, parts.weights_type
         ),
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from program_logic.computations import clients
+from program_logic.computations import clients, steps
 from program_logic.computations.first_pass import counts, histograms
 from program_logic.data import packing, segments
 from program_logic.data import source as source_lib
@@ -18,6 +18,7 @@ _CLAMPED = ("labels", "features", "feature_values")
 _UNIT = 2**20
 
 
+@steps.named
 def count_bounded(_: tf.Tensor, data: packing.Clients, scale: tf.Tensor) -> histograms.Histograms:
     """A site's histograms for the private first pass. In each, a client's part has an L2 norm of at most 1.
 
@@ -65,6 +66,7 @@ async def clamped_sums(
     return dict(zip((keys.view(np.float64) if of == "labels" else keys).tolist(), sums.tolist(), strict=True))
 
 
+@steps.named
 def count_clamped(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> histograms.Histograms:
     """A site's part of `clamped_sums`."""
     rows, (of, max_keys, max_count), labels = counts.usable_rows(data), tf.unstack(argument[:3], 3), argument[3:]
@@ -94,6 +96,7 @@ async def fingerprint(source: source_lib.SvmlightDataSource, loader: clients.Cli
     return (low + high * 2**32 + 2**63) % 2**64 - 2**63
 
 
+@steps.named
 def _count_hashes(_: tf.Tensor, data: packing.Clients, __: tf.Tensor) -> histograms.Histograms:
     headers, faults = tf.unstack(data.headers, axis=1), tf.unstack(tf.not_equal(data.fault_causes, ""), axis=1)
     own, widths = _hashes(*headers, *faults), headers[packing.COLUMNS]

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import clients
+from program_logic.computations import clients, steps
 from program_logic.data import packing
 from program_logic.data import source as source_lib
 from program_logic.training_rounds import materialize
@@ -40,6 +40,7 @@ def histogram(keys: tf.Tensor, amounts: tf.Tensor) -> Histogram:
     return Histogram(distinct, tf.math.unsorted_segment_sum(tf.cast(amounts, tf.float64), at, tf.size(distinct)))
 
 
+@steps.builder("histograms", kind="statistics")
 @functools.lru_cache(maxsize=8)
 def build_histograms(loader: clients.ClientLoader, count: CountFn) -> tff.Computation:
     """(<float64[?]@SERVER, {string[?]}@CLIENTS> -> `Histograms`@SERVER), with the sites' buckets end to end."""

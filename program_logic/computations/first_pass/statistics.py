@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.computations import clients
+from program_logic.computations import clients, steps
 from program_logic.computations.first_pass import counts, histograms
 from program_logic.computations.first_pass.histograms import Histogram, Histograms, histogram
 from program_logic.data import faults, limits, packing
@@ -110,6 +110,7 @@ async def collect_statistics(
     )
 
 
+@steps.named
 def count_statistics(paths: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> Histograms:
     """A site's part of `collect_statistics`. `argument` is its `kinds`, and then `peaks`."""
     kinds = argument[:3] > 0
@@ -157,6 +158,7 @@ async def client_sizes(
     return np.array([sizes[client.site if names else None, os.fsencode(client.path)] for client in source.clients], int)
 
 
+@steps.named
 def count_sizes(paths: tf.Tensor, data: packing.Clients, kinds: tf.Tensor) -> Histograms:
     """A site's part of `client_sizes`: a bucket for each of its clients, in their order."""
     rows = data.sizes()[packing.ROWS] * tf.cast(clients.usable(data, kinds > 0), tf.int32)
