@@ -74,11 +74,14 @@ def describe(options: Options) -> dict[str, Any]:
 
 
 async def _plain(options: Options, source: "SvmlightDataSource", loader: "ClientLoader") -> dict[str, Any]:
-    from program_logic.computations.first_pass import counts, statistics
+    from program_logic.computations.first_pass import checks, counts, statistics
     from program_logic.data import limits
 
-    found = await statistics.collect_statistics(source, loader)
-    found.report_faults(counts.ANY_TASK, options.reading.skip_bad_clients)
+    found = await statistics.collect_statistics(source, loader, peaks=False)
+    unlabelled = not len(found.labels.keys)  # Then the labels were misread, and those faults say how.
+    found.report_faults((True, unlabelled, False), options.reading.skip_bad_clients)
+    if options.reading.on_mismatch == "stop":
+        await checks.Checks(source, loader, counts.ANY_TASK, found).against_each_other()
     features, columns, labels = loader.features, found.columns, found.labels
     commonest = (-columns.counts).argsort(kind="stable")[: options.top]
     indexed = found.width > features.offset and not features.hash_buckets

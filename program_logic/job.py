@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from program_logic.privacy.run import Plan
 
 FORMAT_VERSION = 1
+# These decide only when a run stops or goes on, and a user needs to change them to get past a stop.
+_FREE = ("total_rounds", "on_bad_client", "on_mismatch")
 SERVER_OPTIMIZERS = ("adam", "sgd", "sgdm", "adamw", "adagrad", "yogi", "rmsprop", "adafactor")
 
 
@@ -32,6 +34,7 @@ class Reading:
     )
     hash_buckets: int | None = options.integer(None, "Fold any 64-bit index into this many columns.", most=None)
     on_bad_client: str = options.choice(["stop", "skip"], "What to do about a file that cannot be read.")
+    on_mismatch: str = options.choice(["stop", "ignore"], "What to do about a file that plainly does not fit the rest.")
     repeated_indices: str = options.choice(["error", "sum", "last"], "What an index means twice in a row.")
     weighted_labels: bool = options.switch(False, "Rows begin with LABEL:WEIGHT, as XGBoost writes them.")
     feature_config: str | None = options.path("A YAML file that declares features and their preprocessing.")
@@ -175,8 +178,7 @@ class Job:
             function = f"{self.model.model.rpartition(':')[2]} in " if name == "model" else ""
             found[name] = f"{function}a file with SHA-256 {hashlib.sha256(content).hexdigest()[:16]}"
         found["warm_start"] = self.model.warm_start and os.path.realpath(self.model.warm_start)
-        # These decide only when a run stops or goes on, and a user needs to change them to get past a stop.
-        return {name: value for name, value in found.items() if name not in ("total_rounds", "on_bad_client")}
+        return {name: value for name, value in found.items() if name not in _FREE}
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -104,6 +104,7 @@ async def complete_job(
     if job.private != (private_run is not None):
         raise ValueError("`private_run` goes with a job that has `dp_epsilon`, and with no other.")
     loader, asked, skip = build_processes(job).loader, job.model, job.reading.skip_bad_clients
+    ignore = job.reading.on_mismatch == "ignore"
     declared = summaries.Declared(
         asked.task, asked.label_values, asked.loss, asked.architecture, asked.hidden_units, asked.feature_scaling
     )
@@ -112,10 +113,10 @@ async def complete_job(
     if private_run:
         summary = await private_run.survey(loader, declared)
     else:
-        summary = await summaries.survey(train, loader, declared, skip)
+        summary = await summaries.survey(train, loader, declared, skip, ignore)
     summary = warm.widen(summary) if warm else summary
     if test:
-        await summaries.check_test_clients(test, loader, summary.spec, skip)
+        await summaries.check_test_clients(test, loader, summary.spec, skip, ignore)
     weights = defaults.initial_weights(_model(job, summary.spec, loader), summary, job.rounds.seed)
     if private_run:
         chosen, noise = private_run.choose(summary, job.tuning, job.privacy.dp_clip)

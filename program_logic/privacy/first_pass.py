@@ -10,6 +10,7 @@ import numpy as np
 from program_logic import errors
 from program_logic.computations import clients
 from program_logic.computations.first_pass import counts, histograms, summaries
+from program_logic.computations.first_pass import labels as labels_lib
 from program_logic.computations.first_pass.histograms import Histogram, Histograms
 from program_logic.data import source as source_lib
 from program_logic.privacy import bounds
@@ -105,7 +106,9 @@ def _targets(
     if task not in ("regression", "ranking") and not amounts:
         labels, others = _classes(found, declared.labels, population, queries)
     if auto:
-        task = summaries.choose_task(votes, math.inf if others and not declared.labels else len(labels), declared)
+        count = math.inf if others and not declared.labels else len(labels)
+        task, reason = labels_lib.choose_task(votes._replace(rows=sum(votes)), count, bool(declared.labels))
+        labels_lib.log_task(task, reason)
     if task in ("regression", "ranking"):
         return {"task": task, **(_centre_and_spread(found["labels"], queries) if task == "regression" else {})}
     if not declared.labels:

@@ -61,3 +61,13 @@ def test_a_private_histogram_is_all_that_is_shown(data, caplog, words, domain, c
 def test_a_private_flag_without_epsilon_never_prints_exact_figures(data):
     with pytest.raises(UserError, match="needs --dp_epsilon"):
         describe(data, "--dp_delta=1e-6")
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"), [(["1 1:1 2:1 3:1\n", "1 0:1 1:1 2:1\n"], "shifted"), (["1:3 2:1\n"], "weighted_labels")]
+)
+def test_files_that_would_mislead_training_are_named(tmp_path, texts, message):
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.svm").write_text(text * 20)
+    with pytest.raises(DataError, match=message):
+        describe(tmp_path)

@@ -9,6 +9,7 @@ from program_logic.computations import clients as clients_lib
 from program_logic.data import packing, segments, site_rows
 
 ANY_TASK = (True, False, False)  # The kinds of fault that make a client unusable whatever the task.
+SET_LABELS = range(-1, 62)  # The labels that `label_sets` tells apart.
 
 
 class Counts(NamedTuple):
@@ -79,6 +80,13 @@ def count_labels(rows: site_rows.SiteRows) -> Counts:
     pairs, _, counts = tf.unique_with_counts(owners * 2**32 + numbers)
     keys = tf.bitcast(tf.gather(labels, pairs % 2**32), tf.int64)
     return Counts(tf.cast(pairs // 2**32, tf.int32), keys, tf.cast(counts, tf.float64))
+
+
+def label_sets(rows: site_rows.SiteRows, labels: Counts) -> tf.Tensor:
+    """int64[clients]: a bit for each of `SET_LABELS` that the client holds. `labels` is what `count_labels` gives."""
+    bit, known = find(tf.constant(list(SET_LABELS), tf.float64), tf.bitcast(labels.keys, tf.float64))
+    bits = tf.bitwise.left_shift(tf.cast(known, tf.int64), bit)
+    return tf.math.unsorted_segment_sum(bits, labels.owners, tf.shape(rows.clients.headers)[0])
 
 
 def count_columns(rows: site_rows.SiteRows) -> ColumnCounts:

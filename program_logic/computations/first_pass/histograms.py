@@ -1,7 +1,7 @@
 """The one federated computation of the first pass: sparse histograms, summed over every client."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,8 +40,19 @@ def histogram(keys: tf.Tensor, amounts: tf.Tensor) -> Histogram:
     return Histogram(distinct, tf.math.unsorted_segment_sum(tf.cast(amounts, tf.float64), at, tf.size(distinct)))
 
 
+def totals(parts: Iterable[tf.Tensor]) -> Histogram:
+    """The sum of each part, under the keys 0, 1, ..."""
+    sums = [tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts]
+    return Histogram(tf.range(len(sums), dtype=tf.int64), tf.stack(sums))
+
+
+def votes(keys: tf.Tensor) -> Histogram:
+    """How often each key occurs."""
+    return histogram(keys, tf.ones_like(keys, tf.float64))
+
+
 @steps.builder("histograms", kind="statistics")
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def build_histograms(loader: clients.ClientLoader, count: CountFn) -> tff.Computation:
     """(<float64[?]@SERVER, {string[?]}@CLIENTS> -> `Histograms`@SERVER), with the sites' buckets end to end."""
     vector = tff.TensorType(np.float64, [None])

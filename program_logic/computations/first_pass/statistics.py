@@ -13,7 +13,7 @@ from program_logic import errors
 from program_logic.computations import clients, steps
 from program_logic.computations.first_pass import counts, histograms
 from program_logic.computations.first_pass.histograms import Histogram, Histograms, histogram
-from program_logic.data import faults, limits, packing
+from program_logic.data import faults, limits, packing, segments
 from program_logic.data import source as source_lib
 from program_logic.training_rounds import materialize
 
@@ -27,8 +27,11 @@ class Totals(NamedTuple):
 
     clients: Any
     rows: Any
-    label_sum: Any
+    weight: Any
+    label_sum: Any  # Of each label less `centre`, times its row's weight.
     label_square_sum: Any
+    clients_with_rows: Any
+    clients_with_qid: Any
     positive_whole_values: Any
 
 
@@ -48,9 +51,9 @@ class Statistics:
     Attributes:
       log_sums: For each of `columns`, the sum of its magnitudes' logarithms to base 2.
       labels: Rows by label, ascending. Past `limits.MAX_CLASSES`, only that there are more is true.
+      label_sets: The different values of `counts.label_sets`.
       fault_counts: How many files have each of the kinds of fault in `packing`, left out or not.
       faults: For each kind, the first few as `PATH:LINE: cause`.
-      widest_path: A file that holds the highest column.
     """
 
     totals: Totals
@@ -58,9 +61,9 @@ class Statistics:
     columns: Columns
     log_sums: np.ndarray
     labels: Histogram
+    label_sets: np.ndarray
     fault_counts: Sequence[int]
     faults: Sequence[Sequence[str]]
-    widest_path: str
 
     @property
     def width(self) -> int:
@@ -83,6 +86,7 @@ async def collect_statistics(
     loader: clients.ClientLoader,
     kinds: Sequence[bool] = counts.ANY_TASK,
     peaks: bool = True,
+    centre: float = 0.0,
 ) -> Statistics:
     """Visits every client once, in the current context, and sums what they hold.
 
@@ -91,8 +95,9 @@ async def collect_statistics(
       loader: Reads them.
       kinds: For each of the kinds of fault in `packing`, whether it leaves a client out.
       peaks: Whether sites send each column's largest magnitude, which is one row's value.
+      centre: What to take from each label before the sums in `Totals`.
     """
-    found = await histograms.sum_histograms(source, loader, count_statistics, [*kinds, peaks], _trim)
+    found = await histograms.sum_histograms(source, loader, count_statistics, [*kinds, peaks, centre], _trim)
     labels = Histogram(found["labels"].keys.view(np.float64), found["labels"].sums)
     return Statistics(
         totals=Totals(*found["totals"].sums.tolist()),
@@ -102,46 +107,48 @@ async def collect_statistics(
         ),
         log_sums=found["logs"].sums,
         labels=labels.take(np.argsort(labels.keys)),
+        label_sets=found["label_sets"].keys,
         fault_counts=found["fault_counts"].sums.astype(int).tolist(),
         faults=[
             list(map(os.fsdecode, np.repeat(k, n.astype(int)))) for k, n in (found[f"files_{i}"] for i in range(3))
         ],
-        widest_path="".join(os.fsdecode(key).partition(" ")[2] for key in found["widest_file"].keys[-1:]),
     )
 
 
 @steps.named
 def count_statistics(paths: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> Histograms:
-    """A site's part of `collect_statistics`. `argument` is its `kinds`, and then `peaks`."""
+    """A site's part of `collect_statistics`. `argument` is its `kinds`, `peaks` and `centre`."""
     kinds = argument[:3] > 0
     rows, faulty = counts.usable_rows(data, kinds), tf.not_equal(data.fault_causes, "")
-    labels, columns, targets = counts.count_labels(rows), counts.count_columns(rows), rows.flat_labels()
+    labels, columns = counts.count_labels(rows), counts.count_columns(rows)
+    row_kinds, targets = counts.count_rows(rows, labels), rows.flat_labels() - argument[4]
+    weighted = targets * tf.cast(tf.gather(rows.weight, segments.owners(rows.label_count)), tf.float64)
+    totals = Totals(
+        clients=clients.usable(data, kinds),
+        rows=row_kinds.rows,
+        weight=rows.weight,
+        label_sum=weighted,
+        label_square_sum=weighted * targets,
+        clients_with_rows=row_kinds.rows > 0,
+        clients_with_qid=row_kinds.with_qid > 0,
+        positive_whole_values=columns.positive_whole.amounts,
+    )
     # A maximum travels as a sum too: the site votes for the pair of a column and its largest magnitude.
     keys, at = tf.unique(columns.peaks.keys)
     peaks = counts.float32_bits(tf.math.unsorted_segment_max(columns.peaks.amounts, at, tf.size(keys)))
-    widest = columns.peaks.take(tf.math.top_k(columns.peaks.keys, tf.minimum(tf.size(keys), 1)).indices)
-    widest = tf.strings.as_string(widest.keys, width=10, fill="0") + " " + tf.gather(paths, widest.owners)
     files = (faults.Fault(data.fault_lines[:, kind], data.fault_causes[:, kind]) for kind in range(3))
     named = [faults.describe_fault(paths, each)[tf.not_equal(each.cause, "")][:_MOST_NAMED] for each in files]
     return {
-        "totals": _totals(
-            Totals(
-                clients.usable(data, kinds),
-                rows.client >= 0,
-                targets,
-                tf.square(targets),
-                columns.positive_whole.amounts,
-            )
-        ),
-        "row_kinds": _totals(counts.count_rows(rows, labels)),
+        "totals": histograms.totals(totals),
+        "row_kinds": histograms.totals(row_kinds),
+        "label_sets": histograms.votes(counts.label_sets(rows, labels)),
         "labels": Histogram(*(part[: limits.MAX_CLASSES + 1] for part in histogram(*labels[1:]))),
         "non_zeros": histogram(*columns.non_zeros[1:]),
         "squares": histogram(*columns.squares[1:]),
         "logs": histogram(*columns.logs[1:]),
-        "peaks": _votes((keys * 2**32 + peaks)[: tf.size(keys) * tf.cast(argument[3], tf.int32)]),
-        "fault_counts": _totals(tf.unstack(faulty, axis=1)),
-        "widest_file": _votes(widest),
-        **{f"files_{kind}": _votes(named[kind]) for kind in range(3)},
+        "peaks": histograms.votes((keys * 2**32 + peaks)[: tf.size(keys) * tf.cast(argument[3], tf.int32)]),
+        "fault_counts": histograms.totals(tf.unstack(faulty, axis=1)),
+        **{f"files_{kind}": histograms.votes(named[kind]) for kind in range(3)},
     }
 
 
@@ -165,16 +172,6 @@ def count_sizes(paths: tf.Tensor, data: packing.Clients, kinds: tf.Tensor) -> Hi
     powers = tf.constant([0, *(2**power for power in range(31))])
     sizes = tf.cast(tf.gather(powers, tf.searchsorted(powers, rows)), tf.float64)
     return {"sizes": Histogram(tf.range(tf.size(paths, tf.int64)), sizes)}
-
-
-def _totals(parts: Sequence[tf.Tensor]) -> Histogram:
-    return Histogram(
-        tf.range(len(parts), dtype=tf.int64), tf.stack([tf.reduce_sum(tf.cast(x, tf.float64)) for x in parts])
-    )
-
-
-def _votes(keys: tf.Tensor) -> Histogram:
-    return Histogram(keys, tf.ones_like(keys, tf.float64))
 
 
 def _trim(found: Histograms) -> Histograms:

@@ -9,17 +9,16 @@ import numpy as np
 
 from program_logic import errors
 from program_logic.computations import clients
+from program_logic.computations.first_pass import checks, counts, labels, statistics
 from program_logic.computations.first_pass import columns as columns_lib
-from program_logic.computations.first_pass import counts, statistics
-from program_logic.data import limits, packing
+from program_logic.computations.first_pass.labels import show_labels as show_labels
+from program_logic.data import packing
 from program_logic.data import source as source_lib
-from program_logic.data.features import features as features_lib
 from program_logic.models import alignment, tasks
 from program_logic.models import model as model_lib
 
 log = logging.getLogger("fedlight")
 
-MOST_GUESSED_CLASSES = 20  # More whole-number labels than this could as well be counts, ages or years.
 _FEW_CLIENTS = 50  # So few take part in every round by default.
 
 
@@ -38,6 +37,7 @@ class PopulationSummary:
         columns: what `feature_scaling=robust` needs; None with another scaling, or if a private run cannot afford it.
         client_sizes: int64[clients], for drawing clients by size: see `statistics.client_sizes`. None in a private
             run, or if the clients are few.
+        weight: the sum of the rows' weights; None if that is not known.
     """
 
     spec: model_lib.ModelSpec
@@ -49,6 +49,7 @@ class PopulationSummary:
     warm: bool = False
     columns: columns_lib.ColumnSummary | None = None
     client_sizes: np.ndarray | None = None
+    weight: float | None = None
 
 
 @attrs.frozen
@@ -75,6 +76,7 @@ async def survey(
     loader: clients.ClientLoader,
     declared: Declared | None = None,
     skip_bad_clients: bool = False,
+    ignore_mismatch: bool = False,
 ) -> PopulationSummary:
     """Makes the first pass, without privacy, in the current context.
 
@@ -83,28 +85,41 @@ async def survey(
       loader: Reads them. Give training the same one, to share its cache.
       declared: What is not left to the data.
       skip_bad_clients: Whether to log the files that cannot be used, and go on without them.
+      ignore_mismatch: Whether to go on with files whose columns are plainly not the others'.
 
     Raises:
-      DataError: With the bad files, unless they are skipped.
+      DataError: With the bad or mismatched files.
       UserError: If there is nothing to learn, the task is ambiguous, or the data does not fit `declared`.
     """
     declared = declared or Declared()
-    task, peaks = declared.task, declared.feature_scaling == "max_abs"
+    task, reason, peaks = declared.task, None, declared.feature_scaling == "max_abs"
     kinds = counts.ANY_TASK if task == "auto" else clients.fault_kinds(tasks.TASKS[task])
     found = await statistics.collect_statistics(source, loader, kinds, peaks)
-    try:
-        if task == "auto" and found.totals.rows:
-            # If no file has one label a row, their faults say more than their labels do.
-            misread = found.fault_counts[packing.NOT_ONE_LABEL] == found.totals.clients
-            task = choose_task(found.row_kinds, 2 if misread else len(declared.labels or found.labels.keys), declared)
-    except errors.UserError:
-        found.report_faults(kinds, skip_bad_clients)  # They may be why there is nothing to go by.
-        raise
+    if task == "auto" and found.totals.rows:
+        task, reason = _choose_task(found, declared, skip_bad_clients)
     needed = kinds if task == "auto" else clients.fault_kinds(tasks.TASKS[task])
     found.report_faults(needed, skip_bad_clients)
     if any(np.compress(np.greater(needed, kinds), found.fault_counts)):  # Only now is it known that these do not count.
         found = await statistics.collect_statistics(source, loader, needed, peaks)
-    summary = _summarise(found, attrs.evolve(declared, task=task), loader.features)
+        if reason and task != "ranking" and found.totals.rows:
+            task, reason = _choose_task(found, declared, skip_bad_clients)
+    if not found.totals.weight:
+        raise errors.UserError(
+            f"The training clients hold no rows{' with a weight above 0' if found.totals.rows else ''}."
+        )
+    if not found.width:
+        raise errors.UserError("No training row has a feature. A line of svmlight reads `label index:value ...`.")
+
+    check = checks.Checks(source, loader, needed, found)
+    if reason and not declared.labels:
+        await check.check_labels(task)
+    summary = await _summarise(check, attrs.evolve(declared, task=task))
+    if declared.outline and not ignore_mismatch:
+        await check.against(declared.outline)
+    if not ignore_mismatch:
+        await check.against_each_other()
+    if reason:
+        labels.log_task(task, reason)
     if declared.feature_scaling == "robust":
         columns = await columns_lib.summarise_columns(source, loader, found, summary.spec.width, needed)
         summary = attrs.evolve(summary, columns=columns)
@@ -113,78 +128,93 @@ async def survey(
     return summary
 
 
-def choose_task(row_kinds: counts.RowKinds, label_count: float, declared: Declared) -> str:
-    """The one rule for `task=auto`, on exact or on noisy counts. Logs its reason.
-
-    Raises:
-      UserError: If the labels could be either classes or amounts.
-    """
-    if row_kinds.several_labels:
-        task, reason = "multilabel", "some rows have several labels"
-    elif row_kinds.with_qid and not declared.labels:
-        task, reason = "ranking", "the rows have a qid"
-    elif label_count <= 2:
-        task, reason = "binary", "there are 2 labels"
-    elif row_kinds.fractional and not declared.labels:
-        task, reason = "regression", "the labels are not whole numbers"
-    elif label_count <= MOST_GUESSED_CLASSES or declared.labels:
-        task, reason = "multiclass", f"there are {label_count} labels"
-    else:
-        raise errors.UserError(
-            f"The labels are {'many' if label_count > limits.MAX_CLASSES else f'{label_count:,}'} different whole "
-            "numbers, which could be classes or amounts. Say which, with `task=multiclass` or `task=regression`."
-        )
-    log.info("Task: %s, since %s. `task` sets another.", task, reason)
-    return task
-
-
 async def check_test_clients(
     source: source_lib.SvmlightDataSource,
     loader: clients.ClientLoader,
     spec: model_lib.ModelSpec,
     skip_bad_clients: bool = False,
+    ignore_mismatch: bool = False,
 ) -> None:
-    """Raises for bad test files before round 1, as `survey` does, and warns of labels that `spec` cannot predict."""
+    """Checks the clients that a model of this `spec` is to be scored on. The arguments are those of `survey`.
+
+    A few labels that the model cannot predict get a warning.
+
+    Raises:
+      DataError: For bad files, and for columns or labels that are plainly not the model's.
+    """
     kinds = clients.fault_kinds(tasks.TASKS[spec.task])
     found = await statistics.collect_statistics(source, loader, kinds, peaks=False)
     found.report_faults(kinds, skip_bad_clients)
     if not found.totals.rows:
         raise errors.UserError("The test clients hold no rows.")
+    check = checks.Checks(source, loader, kinds, found)
+    if spec.outline and not ignore_mismatch:
+        await check.against(spec.outline)
     unseen = found.labels.take(~np.isin(found.labels.keys, spec.labels))
-    if spec.labels and len(unseen.keys):
-        log.warning(
-            "Warning: the test clients use labels that training does not have (%s) %d times. Each counts as a miss.",
-            show_labels(unseen.keys),
-            unseen.sums.sum(),
+    if not spec.labels or not len(unseen.keys):
+        return
+    misses = int(unseen.sums.sum())
+    said = f"the test clients use labels that training does not have ({show_labels(unseen.keys)}) {misses} times"
+    spelt_otherwise = len(found.labels.keys) <= len(spec.labels) or labels.two_spellings(
+        found.label_sets, found.labels.keys
+    )
+    if spelt_otherwise and misses >= max(10, 0.02 * found.totals.rows) and not ignore_mismatch:
+        (path,) = await check.files(checks.HAS_LABEL, unseen.keys[0]) or ["a file"]
+        raise errors.DataError(
+            f"{path}: {said}, which looks like another spelling of {show_labels(spec.labels)}.\n{alignment.ADVICE}"
         )
+    log.warning("Warning: %s. Each counts as a miss.", said)
 
 
-def show_labels(labels: Sequence[float] | np.ndarray) -> str:
-    return ", ".join(f"{label:.15g}" for label in labels[:10]) + (", ..." if len(labels) > 10 else "")
+def _choose_task(found: statistics.Statistics, declared: Declared, skip_bad_clients: bool) -> tuple[str, str]:
+    totals, row_kinds = found.totals, found.row_kinds
+    # One large client with a qid does not outvote many without. Nor do many small ones outvote a large one.
+    with_qid = min(row_kinds.with_qid, totals.rows * totals.clients_with_qid / totals.clients_with_rows)
+    # If no file has one label a row, their faults say more than their labels do.
+    misread = found.fault_counts[packing.NOT_ONE_LABEL] == totals.clients
+    count = 2 if misread else len(declared.labels or found.labels.keys)
+    try:
+        return labels.choose_task(row_kinds._replace(with_qid=with_qid), count, bool(declared.labels))
+    except errors.UserError as error:
+        found.report_faults(counts.ANY_TASK, skip_bad_clients)  # They may be why there is nothing to go by.
+        example = found.faults[packing.NO_QID][:1] if with_qid else []
+        raise errors.UserError("\n".join([*example, str(error)])) from None
 
 
-def _summarise(found: statistics.Statistics, declared: Declared, features: features_lib.Features) -> PopulationSummary:
-    totals, columns, declared_width = found.totals, found.columns, features.width
-    if not totals.rows:
-        raise errors.UserError("The training clients hold no rows.")
-    if not found.width:
-        raise errors.UserError("No training row has a feature. A line of svmlight reads `label index:value ...`.")
-    mean = totals.label_sum / totals.rows
-    deviation = max(totals.label_square_sum / totals.rows - mean**2, 0) ** 0.5
+async def _summarise(check: checks.Checks, declared: Declared) -> PopulationSummary:
+    found, features = check.found, check.loader.features
+    totals, columns = found.totals, found.columns
     divisors = _divisors(columns.peaks) if declared.feature_scaling == "max_abs" else np.ones(len(columns.keys))
     spec = declared.model_spec(
         task=declared.task,
-        width=declared_width or found.width,
+        width=features.width or found.width,
         labels=() if declared.task in ("regression", "ranking") else _labels(found, declared.labels),
         outline=alignment.outline(columns.keys, columns.counts, totals.rows, features),
         scaled=bool((divisors != 1).any()),
-        **({"target_mean": mean, "target_scale": deviation or 1.0} if declared.task == "regression" else {}),
+        **(await _target(check) if declared.task == "regression" else {}),
     )
-    spec.check_size("" if declared_width else f"{found.widest_path} has the highest index. ")
+    try:
+        spec.check_size()
+    except errors.UserError:
+        widest = [] if features.width else await check.files(checks.HAS_COLUMN, found.width - 1)
+        spec.check_size("".join(f"{path} has the highest index. " for path in widest))
     scale, used = np.ones(spec.width, np.float32), np.zeros(spec.width, bool)
     scale[columns.keys], used[columns.keys] = 1 / divisors, True
     row_square = float(np.sum(columns.squares / np.square(divisors)) / totals.rows)
-    return PopulationSummary(spec, scale if spec.scaled else None, used, row_square, totals.rows, totals.clients)
+    scales = scale if spec.scaled else None
+    return PopulationSummary(spec, scales, used, row_square, totals.rows, totals.clients, weight=totals.weight)
+
+
+async def _target(check: checks.Checks) -> dict[str, float]:
+    """The labels' weighted mean and deviation."""
+    totals = check.found.totals
+    mean = offset = totals.label_sum / totals.weight
+    if totals.label_square_sum / totals.weight - mean**2 < 1e-6 * mean**2:  # Rounding has eaten into the difference.
+        totals = (await statistics.collect_statistics(check.source, check.loader, check.kinds, False, mean)).totals
+        offset = totals.label_sum / totals.weight
+        mean += offset
+    deviation = max(totals.label_square_sum / totals.weight - offset**2, 0) ** 0.5
+    return {"target_mean": mean, "target_scale": deviation if deviation > 1e-15 * abs(mean) else 1.0}
 
 
 def _divisors(peaks: np.ndarray) -> np.ndarray:
