@@ -12,6 +12,7 @@ COMMANDS = {
     "stats": ("stats", "Describe a population, as JSON, without collecting its rows."),
     "predict": ("predict", "Score a file with a released model."),
     "worker": ("worker", "Serve one host's clients to a coordinator."),
+    "audit": ("audit", "Verify a worker's audit log, and sum it up by job."),
     "certificates": ("certificates", "Make the certificates for a coordinator and its workers."),
     "plan": ("plan", "Write the round in the form that production TFF platforms take."),
 }

@@ -35,15 +35,20 @@ class Runtime:
     runtime: str = options.choice(
         ["embedded", "tff", "remote"], "In this process, on a local TFF worker, or on --workers."
     )
-    workers: str | None = options.text(None, "SITE=HOST:PORT,... of running workers.")
+    workers: str | None = options.text(None, "SITE=HOST:PORT,... of running workers. A SITE alone dials in.")
+    listen: str | None = options.text(None, "The HOST:PORT that sites dial.")
+    min_sites: int | None = options.integer(None, "Go on without the sites that are down, if this many are up.")
     tls_dir: str | None = options.path("The coordinator's folder of certificates, for --workers.")
     worker_deadline: float = options.number(300.0, "The seconds that one call to a worker may take.")
     max_worker_retries: int = options.integer(6, "How often a call is repeated after a worker went down.", 0)
+    on_missing_folder: str = options.choice(["stop", "skip"], "What to do about a site without the data's folder.")
+    on_changed_file: str = options.choice(["stop", "reread"], "What to do about a file that changes during a run.")
     cache_mb: int = options.integer(4096, "The memory for parsed clients, in MiB; on a worker, for each.", 0)
 
     def __attrs_post_init__(self) -> None:
-        if self.workers and self.runtime != "remote":
-            raise errors.UserError("`workers` needs `runtime=remote`.")
+        for name in ("workers", "listen", "min_sites"):
+            if getattr(self, name) and self.runtime != "remote":
+                raise errors.UserError(f"`{name}` needs `runtime=remote`.")
 
 
 @attrs.frozen

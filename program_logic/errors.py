@@ -24,6 +24,10 @@ class SiteError(UserError):
     """A site could not do its part, or would not. The message names it."""
 
 
+class SiteDown(SiteError):
+    """A site died, hangs or cannot be reached: trying again may help."""
+
+
 def data_error_in(message: str) -> DataError | None:
     """The fault that an in-graph assertion put between the marks, if `message` holds one."""
     found = re.search(f"{FAULT_START}(.*?){FAULT_END}", message, re.DOTALL)

@@ -47,7 +47,7 @@ class RoundRunner:
         row = _flatten(output.metrics) | {"retries": retries}
         if "epsilon" not in row:  # A private round's duration would tell the size of its cohort.
             row["seconds"] = round(time.perf_counter() - start, 6)
-        return output.state, row
+        return output.state, row | attendance()
 
     async def _retry(self, state: Any, iterator: Any, number: int, attempt: int, reason: str) -> Any:
         if attempt > self.max_retries:
@@ -90,6 +90,11 @@ def unsound_round(output: tff.learning.templates.LearningProcessOutput) -> str:
 def discard_rule(own: DiscardRule | None) -> DiscardRule:
     """`unsound_round`, and then the user's `own` rule, if any."""
     return lambda output: unsound_round(output) or (own is not None and own(output))
+
+
+def attendance() -> dict[str, int]:
+    """Metrics of which sites took part since the last call, where the current context can go on without some."""
+    return getattr(tff.framework.get_context_stack().current, "attendance", dict)()
 
 
 async def materialize(value: Any) -> Any:

@@ -74,6 +74,13 @@ class Progress:
             self._bar.n = round_number
             self._bar.set_description_str(status)
 
+    def filter(self, record: logging.LogRecord) -> bool:
+        """As a logging filter, shows in the bar what is logged with `extra={"progress": True}`, such as a slow site."""
+        if self._bar is None or not getattr(record, "progress", False):
+            return True
+        self._bar.set_description_str(record.getMessage())
+        return False
+
     def evaluated(self, round_number: int, metrics: Mapping[str, Any]) -> None:
         self._test = f"test {headline(metrics).rpartition(', ')[2]}"
 
@@ -88,4 +95,8 @@ def showing_progress(done_rounds: int, total_rounds: int, private: bool = False)
         logging_redirect_tqdm([log]),
         tqdm.tqdm(initial=done_rounds, total=total_rounds, bar_format=_BAR, ncols=columns - 1, nrows=lines) as bar,
     ):
-        yield Progress(total_rounds, bar, private)
+        log.addFilter(progress := Progress(total_rounds, bar, private))
+        try:
+            yield progress
+        finally:
+            log.removeFilter(progress)

@@ -17,6 +17,10 @@ import tensorflow_federated as tff
 from program.runtimes import values
 from program.runtimes.in_process import allocator, graphs
 from program.runtimes.values import Value
+from program_logic import errors
+
+BROADCASTS = "broadcast", "value_at_clients"
+AGGREGATIONS = "sum", "mean", "weighted_mean", "aggregate", "secure_sum", "secure_sum_bitwidth", "secure_modular_sum"
 
 
 class Site(Protocol):
@@ -47,14 +51,14 @@ class LocalSite:
         return value
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where an expression is evaluated, and how many clients the invocation has."""
 
     site: Site
     clients: int
 
 
-_Expression = Callable[[dict[int, Value], _Place], Value]
+_Expression = Callable[[dict[int, Value], Place], Value]
 
 
 class SiteContext(tff.program.FederatedContext):
@@ -94,10 +98,14 @@ class SiteContext(tff.program.FederatedContext):
             argument = take(argument, counts)
             if len(counts) > 1:
                 raise ValueError(f"The arguments disagree on the number of clients: {sorted(counts)}.")
-            place = _Place(self._server, max(counts, default=0))
+            place = Place(self._server, max(counts, default=0))
+            self._begin(parameter, argument, place)
             return give(function({}, place)(argument, place))
 
         return run
+
+    def _begin(self, parameter: tff.Type | None, argument: Value, place: Place) -> None:
+        """Called as an invocation begins."""
 
     def _translate(self, node: Any, scope: dict[str, int]) -> _Expression:
         """Turns a syntax tree into closures, once. A function value is a callable of (argument, place)."""
@@ -130,7 +138,7 @@ class SiteContext(tff.program.FederatedContext):
             scope[name] = steps[-1][0]
         result = self._translate(node.result, scope)
 
-        def run(bound: dict[int, Value], place: _Place) -> Value:
+        def run(bound: dict[int, Value], place: Place) -> Value:
             for slot, step in steps:
                 bound[slot] = step(bound, place)
             return result(bound, place)
@@ -141,6 +149,8 @@ class SiteContext(tff.program.FederatedContext):
         if isinstance(node, tff.framework.CompiledComputation):
             # One object for equal computations, so that sites can keep what they know of each by its identity.
             shared = self._compiled.setdefault(node.proto.SerializeToString(deterministic=True), node)
+            if not self.supports_xla and graphs.Graph(shared).needs_xla:
+                raise errors.UserError("TFF's worker has no XLA. Build the process without `use_xla`.")
             return lambda argument, place: place.site.call(shared, argument)
         if isinstance(node, tff.framework.Literal):
             return values.importer(node.type_signature)(node.value, set())
@@ -148,9 +158,9 @@ class SiteContext(tff.program.FederatedContext):
             return self._intrinsic(node.uri, node.type_signature.parameter)
         raise NotImplementedError(f"This runtime cannot run {type(node).__name__} nodes.")
 
-    def _intrinsic(self, uri: str, parameter: tff.Type) -> Callable[[Value, _Place], Value]:
-        def at(client: int, place: _Place) -> _Place:
-            return _Place(self._sites[client % len(self._sites)], place.clients)
+    def _intrinsic(self, uri: str, parameter: tff.Type) -> Callable[[Value, Place], Value]:
+        def at(client: int, place: Place) -> Place:
+            return Place(self._sites[client % len(self._sites)], place.clients)
 
         match uri.removeprefix("federated_"):
             case "value_at_server" | "zip_at_server":
@@ -167,23 +177,26 @@ class SiteContext(tff.program.FederatedContext):
                 return lambda pair, place: functools.cache(lambda i: pair[0](pair[1](i), at(i, place)))
             case "eval_at_clients":
                 return lambda function, place: functools.cache(lambda i: function(None, at(i, place)))
-            case "sum":
-                return lambda value, place: _sum(self._gather(value, place), parameter.member)
-            case "mean":
-                return lambda value, place: _mean([(part, 1) for part in self._gather(value, place)])
-            case "weighted_mean":
-                return lambda pair, place: _mean(self._gather(functools.partial(_pick, pair), place))
-            case "aggregate":
-                return self._aggregate
+        if uri.removeprefix("federated_") in AGGREGATIONS:
+            return functools.partial(self._aggregate, uri.removeprefix("federated_"), parameter)
         raise NotImplementedError(f"This runtime cannot run {uri}.")
 
-    def _aggregate(self, arguments: Value, place: _Place) -> Value:
-        value, total, accumulate, _, report = arguments
-        for part in self._gather(value, place):
-            total = accumulate((total, part), place)
-        return report(total, place)
+    def _aggregate(self, name: str, parameter: tff.Type, argument: Value, place: Place) -> Value:
+        if name == "weighted_mean":
+            member = tff.to_type([part.member for part in parameter])
+            return _mean(self._gather(functools.partial(_pick, argument), member, place))
+        value, member = (argument, parameter.member) if name in ("sum", "mean") else (argument[0], parameter[0].member)
+        parts = self._gather(value, member, place)
+        if name == "mean":
+            return _mean([(part, 1) for part in parts])
+        if name == "aggregate":
+            _, total, accumulate, _, report = argument
+            for part in parts:
+                total = accumulate((total, part), place)
+            return report(total, place)
+        return _sum(parts, member) if name == "sum" else _bounded_sum(name, parts, member, argument[1])
 
-    def _gather(self, value: Callable[[int], Value], place: _Place) -> list[Value]:
+    def _gather(self, value: Callable[[int], Value], member: tff.Type, place: Place) -> list[Value]:
         """Every client's value. If sites fail, the first one's error is raised once all have stopped."""
         count = len(self._sites)
 
@@ -218,6 +231,19 @@ def _sum(parts: Sequence[Value], type_spec: tff.Type) -> Value:
         for part in parts[2:]:
             total += part
     return total
+
+
+def _bounded_sum(name: str, parts: Sequence[Value], type_spec: tff.Type, bound: Value) -> Value:
+    """The arithmetic of TFF's secure sums, in the clear. `bound` is a largest addend, a width in bits or a modulus."""
+    if isinstance(type_spec, tff.StructType):
+        bounds = bound if isinstance(bound, tuple) else [bound] * len(type_spec)
+        return tuple(_bounded_sum(name, [p[i] for p in parts], t, bounds[i]) for i, t in enumerate(type_spec))
+    if name == "secure_modular_sum":
+        return (_sum([np.asarray(part, np.int64) % bound for part in parts], type_spec) % bound).astype(type_spec.dtype)
+    most = int(bound) if name == "secure_sum" else 2 ** int(bound) - 1
+    if any(np.size(part) and not 0 <= int(np.min(part)) <= int(np.max(part)) <= most for part in parts):
+        raise ValueError(f"An addend of federated_{name} is outside [0, {most}].")
+    return _sum(parts, type_spec)
 
 
 def _mean(pairs: Sequence[tuple[Value, Any]]) -> Value:

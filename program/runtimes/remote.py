@@ -1,99 +1,54 @@
-"""The runtimes on TFF's own workers: one started here (`--runtime=tff`), or running ones (`--runtime=remote`).
+"""The runtimes on TFF's own workers: one started here (`--runtime=tff`), or one at each site (`--runtime=remote`).
 
-Each gives a `WorkerContext`, to install as TFF's current context.
+Each gives a context, to install as TFF's current one. Its `sites` is the layout for a data source, and its
+`list_clients` finds the clients.
 """
 
 import contextlib
+import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from time import sleep
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import grpc
 import tensorflow_federated as tff
 
-from program.runtimes import context
 from program.runtimes.embedded import DEFAULT_CACHE_BYTES
+from program.runtimes.in_process import loading
 from program.runtimes.workers import addresses as addresses_lib
-from program.runtimes.workers import site_listing, tls
-from program.runtimes.workers.caching_site import CachingSite
-from program.runtimes.workers.connection import Endpoint, SiteDown, SiteError
-from program.runtimes.workers.remote_site import RemoteSite, Traffic
-from program.site import server
-from program.site.sandbox import Sandbox
+from program.runtimes.workers import attendance, coordinator, messages, remote_site, retries, tls
+from program.site.engine import connection, engine_site, relay, runner, sandbox
 from program_logic import errors
 from program_logic.data.population import listing
 
 log = logging.getLogger("fedlight")
-T = TypeVar("T")
 
 DEFAULT_DEADLINE_SECONDS = 300.0
-DEFAULT_MAX_RETRIES = 6  # With the pauses below, a site has a minute to come back.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 30
+DEFAULT_MAX_RETRIES = 6  # With the growing pauses, a site has a minute to come back.
 _MOST_MOUNTS = 256
 
 
-class WorkerContext(context.SiteContext):
-    """Runs computations on workers, and repeats an invocation during which one of them went down.
+class LocalWorkerContext(retries.WorkerContext):
+    """Runs `sites` sites at once on one engine, and replaces the engine if it dies or hangs."""
 
-    A computation is a pure function of its arguments, so the repeat has the same cohort and gives the same result.
-    """
-
-    def __init__(self, workers: Sequence[RemoteSite], max_retries: int, site_names: tuple[str, ...] | None = None):
-        """A worker that stands in `workers` several times runs that many sites at once."""
-        super().__init__(workers, site_names)
-        self.workers, self._max_retries = list(dict.fromkeys(workers)), max_retries
-        self._traffic: dict[int, Traffic] = {}
-
-    @property
-    def context(self) -> "WorkerContext":
-        return self
-
-    def list_clients(self, data: str) -> tuple[listing.Client, ...]:
-        """The clients that `data` names: for running workers, a folder at each site or a manifest here."""
-        if not self.site_names:
-            return listing.list_clients(data)
-        return self.with_retries(lambda: site_listing.list_clients(data, {w.endpoint.site: w for w in self.workers}))
+    def __init__(self, engine: runner.EngineRunner, files: loading.ClientFiles, sites: int, max_retries: int) -> None:
+        super().__init__([engine_site.EngineSite(engine, files) for _ in range(sites)], max_retries)
+        self.cache, self._engine = files.cache, engine
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        run = super().invoke
+
         def attempt() -> Any:
-            for worker in self.workers:
-                worker.traffic = Traffic()
-            result = super(WorkerContext, self).invoke(comp, arg)
-            self._traffic[id(comp)] = Traffic(*map(sum, zip(*(w.traffic for w in self.workers), strict=True)))
-            return result
-
-        return self.with_retries(attempt)
-
-    def traffic_of(self, comp: tff.Computation) -> Traffic | None:
-        """What the latest invocation of `comp` sent to and received from all workers. None if there was none."""
-        return self._traffic.get(id(comp))
-
-    def with_retries(self, action: Callable[[], T]) -> T:
-        """`action()`, with every worker connected."""
-        retries = 0
-        while True:
+            if not self._engine.connected:
+                self._engine.connect()
+            self._engine.traffic = messages.Traffic()
             try:
-                list(self._threads.map(RemoteSite.connect, [each for each in self.workers if not each.connected]))
-                return action()
-            except SiteDown as error:
-                if retries == self._max_retries:
-                    raise SiteError(
-                        f"{error}. Gave up after {retries} {'retry' if retries == 1 else 'retries'}"
-                        " (`max_worker_retries`). Once it is back, run the same command to go on."
-                    ) from None
-                pause = min(_FIRST_PAUSE_SECONDS * 2**retries, _LONGEST_PAUSE_SECONDS)
-                log.warning("Retry %d of %d in %d s: %s.", retries + 1, self._max_retries, pause, error)
+                return run(comp, arg)
             finally:
-                for worker in self.workers:
-                    worker.end_invocation()
-            sleep(pause)
-            retries += 1
+                self._traffic[id(comp)] = self._engine.traffic
+                self._engine.end_invocation()
 
-    def close(self) -> None:
-        for worker in self.workers:
-            worker.close()
+        return self._with_retries(attempt)
 
 
 @contextlib.contextmanager
@@ -103,59 +58,89 @@ def local_worker(
     max_retries: int = DEFAULT_MAX_RETRIES,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
     sites: int | None = None,
-) -> Iterator[WorkerContext]:
-    """One confined worker on this host. It ends with the block or with this process, however that ends.
+    on_changed_file: str = "reread",
+) -> Iterator[LocalWorkerContext]:
+    """One confined worker on this host, which runs any computation. It ends with the block or with this process.
 
     Args:
-      clients: All that will be read, for training and for testing. The worker sees only their folders.
-      deadline_seconds, max_retries, cache_bytes: As for `remote_workers`.
+      clients: All that will be read. A computation that opens files itself sees only their folders.
+      deadline_seconds, max_retries, cache_bytes, on_changed_file: As for `remote_workers`.
       sites: How many sites the worker runs at once; by default one for each core.
     """
-    real_paths = {client.path: os.path.realpath(client.path) for client in clients}
-    folders = {folder for folder in set(map(os.path.dirname, real_paths.values())) if os.path.isdir(folder)}
+    folders = {
+        folder for folder in {os.path.dirname(os.path.realpath(c.path)) for c in clients} if os.path.isdir(folder)
+    }
     if len(folders) > _MOST_MOUNTS:  # Such as a folder for each client. bubblewrap takes only so many.
         folders = {os.path.commonpath(list(folders))}
-    count = sites or len(os.sched_getaffinity(0))
-    with server.serving_in_background(Sandbox({folder: folder for folder in folders})) as address:
-        endpoint = Endpoint("local", address, deadline_seconds, advice="`runtime=embedded` may show the cause")
-        worker = CachingSite(endpoint, cache_bytes, {path: real for path, real in real_paths.items() if path != real})
-        with contextlib.closing(WorkerContext([worker] * count, max_retries)) as worker_context:
-            yield worker_context
+    files = loading.ClientFiles(cache_bytes, on_changed_file)
+    with relay.serving_in_background(sandbox.Sandbox({folder: folder for folder in folders})) as address:
+        endpoint = connection.Endpoint("local", address, deadline_seconds, "`runtime=embedded` may show the cause")
+        with contextlib.closing(runner.EngineRunner(endpoint)) as engine:
+            yield LocalWorkerContext(engine, files, sites or len(os.sched_getaffinity(0)), max_retries)
 
 
 @contextlib.contextmanager
 def remote_workers(
-    addresses: Mapping[str, str],
+    addresses: Mapping[str, str | None],
     tls_dir: str | None = None,
     deadline_seconds: float = DEFAULT_DEADLINE_SECONDS,
     max_retries: int = DEFAULT_MAX_RETRIES,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
-) -> Iterator[WorkerContext]:
+    *,
+    listen: str | None = None,
+    min_sites: int | None = None,
+    attendance_file: str | os.PathLike | None = None,
+    on_changed_file: str = "reread",
+    on_missing_folder: str = "stop",
+) -> Iterator[coordinator.RemoteContext]:
     """Running workers, one for each site. Nothing is sent until the first use.
 
     Args:
-      addresses: Each site's `HOST:PORT` or `unix:PATH`; `addresses.parse_workers` reads them from `--workers`.
+      addresses: Each site's `HOST:PORT` or `unix:PATH`, or None for a site that dials in.
       tls_dir: The coordinator's certificates. Only Unix sockets do without.
       deadline_seconds: The longest that one call may take, which includes a site's whole share of a round.
       max_retries: How often one invocation is repeated after a site went down, before `SiteError` is raised.
-      cache_bytes: How much each worker may keep of its parsed clients.
+      cache_bytes: How much each worker may keep of its parsed clients, if its policy allows that much.
+      listen: The `HOST:PORT` that sites dial.
+      min_sites: With this many up, rounds and evaluations go on without the others. By default, all.
+      attendance_file: Records who was absent under `min_sites`, so that a resumed run replays that.
+      on_changed_file: As for `EmbeddedContext`.
+      on_missing_folder: "stop" or "skip": what `list_clients` does about a site without clients in the folder.
+
+    Raises:
+      UserError: If the arguments do not fit together, or the certificates are of no use.
     """
-    if not addresses:
+    names = sorted(addresses)  # Sums merge in this order, so it must not depend on how the sites were written.
+    dialling = [site for site in names if not addresses[site]]
+    if not names:
         raise errors.UserError("`runtime=remote` needs `workers=SITE=HOST:PORT,...`")
-    # Sums merge in this order, so it must not depend on how the flag was written.
-    names = tuple(sorted(addresses))
-    workers = [CachingSite(_endpoint(site, addresses[site], tls_dir, deadline_seconds), cache_bytes) for site in names]
-    with contextlib.closing(WorkerContext(workers, max_retries, names)) as worker_context:
-        yield worker_context
-
-
-def _endpoint(site: str, address: str, tls_dir: str | None, deadline_seconds: float) -> Endpoint:
-    if address.startswith(addresses_lib.UNIX):
-        return Endpoint(site, address, deadline_seconds)
-    if not tls_dir:
+    if bool(dialling) != bool(listen):
         raise errors.UserError(
-            f"the worker at {address} can be reached only with `tls_dir`, the coordinator/ folder that"
+            "`listen=HOST:PORT` is for sites that dial in, which `workers` names without an address."
+        )
+    if min_sites is not None and not 1 <= min_sites <= len(names):
+        raise errors.UserError(f"`min_sites` must be from 1 to the {len(names)} sites in `workers`.")
+    if not tls_dir and not all((address or "").startswith(addresses_lib.UNIX) for address in addresses.values()):
+        raise errors.UserError(
+            "a worker on the network can be reached only with `tls_dir`, the coordinator/ folder that"
             " `python -m program.certificates` wrote."
         )
-    credentials = grpc.ssl_channel_credentials(**tls.coordinator_credentials(tls_dir))
-    return Endpoint(site, address, deadline_seconds, credentials, tls.host_name(site))
+    credentials = tls.Credentials(tls_dir, tls.COORDINATOR) if tls_dir else None
+    hello = {"cache_bytes": cache_bytes, "on_changed_file": on_changed_file}
+    with contextlib.ExitStack() as stack:
+        if listen and credentials:
+            with errors.prefixed(f"`listen={listen}`", OSError):
+                listener = stack.enter_context(contextlib.closing(remote_site.Listener(listen, dialling, credentials)))
+            log.info("Listening at %s for %s.", listener.address, ", ".join(dialling))
+
+        def worker(site: str) -> remote_site.RemoteSite:
+            if address := addresses[site]:
+                call = functools.partial(remote_site.call_site, site, address, credentials)
+                return remote_site.RemoteSite(site, f" at {address}", call, hello)
+            return remote_site.RemoteSite(site, "", functools.partial(listener.take, site), hello)
+
+        record = attendance.Attendance(attendance_file if min_sites else None)
+        context = coordinator.RemoteContext(
+            list(map(worker, names)), deadline_seconds, max_retries, min_sites, record, on_missing_folder == "skip"
+        )
+        yield stack.enter_context(contextlib.closing(context))

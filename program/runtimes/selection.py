@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from program import settings as settings_lib
@@ -16,8 +17,8 @@ Clients = tuple[listing.Client, ...]
 class Runtime:
     """Lists clients and runs computations. Nothing starts, and TensorFlow is not imported, until it is needed."""
 
-    def __init__(self, settings: settings_lib.Runtime, stack: contextlib.ExitStack) -> None:
-        self._settings, self._stack = settings, stack
+    def __init__(self, settings: settings_lib.Runtime, stack: contextlib.ExitStack, state_dir: Path | None) -> None:
+        self._settings, self._stack, self._state_dir = settings, stack, state_dir
         self._listed: list[listing.Client] = []
         self.has_xla = settings.runtime == "embedded"
 
@@ -35,7 +36,10 @@ class Runtime:
 
     def log_traffic(self, computation: Any) -> None:
         if not self.has_xla and (traffic := self.context.traffic_of(computation)):
-            log.info("A round moves %s.", traffic)
+            trips = f", in {traffic.round_trips} round trip{'s' * (traffic.round_trips != 1)}"
+            log.info(
+                "A round moves %s bytes to the workers and %s from them%s.", *(f"{n:,}" for n in traffic[:2]), trips
+            )
 
     @functools.cached_property
     def context(self) -> Any:
@@ -48,17 +52,26 @@ class Runtime:
         flags, enter = self._settings, self._stack.enter_context
         limits = flags.worker_deadline, flags.max_worker_retries, flags.cache_mb << 20
         if flags.runtime == "embedded":
-            context: Any = embedded.EmbeddedContext(cache_bytes=limits[2])
+            context: Any = embedded.EmbeddedContext(None, limits[2], flags.on_changed_file)
         elif flags.runtime == "tff":
-            context = enter(remote.local_worker(self._listed, *limits))
+            context = enter(remote.local_worker(self._listed, *limits, on_changed_file=flags.on_changed_file))
         else:
             workers = addresses.parse_workers(flags.workers.split(",") if flags.workers else [])
-            context = enter(remote.remote_workers(workers, flags.tls_dir, *limits))
+            same = {
+                name: getattr(flags, name) for name in ("listen", "min_sites", "on_changed_file", "on_missing_folder")
+            }
+            record = self._state_dir and self._state_dir / ".attendance.jsonl"
+            context = enter(remote.remote_workers(workers, flags.tls_dir, *limits, attendance_file=record, **same))
         return enter(tff.framework.get_context_stack().install(context))
 
 
 @contextlib.contextmanager
-def open_runtime(settings: settings_lib.Runtime) -> Iterator[Runtime]:
-    """Whatever the runtime starts ends with the block. Use it from the thread that opened it."""
+def open_runtime(settings: settings_lib.Runtime, state_dir: Path | None = None) -> Iterator[Runtime]:
+    """Whatever the runtime starts ends with the block. Use it from the thread that opened it.
+
+    Args:
+      settings: Which runtime, and its limits.
+      state_dir: Where it may keep what a resumed run needs.
+    """
     with contextlib.ExitStack() as stack:
-        yield Runtime(settings, stack)
+        yield Runtime(settings, stack, state_dir)

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -66,6 +66,24 @@ def exporter(type_spec: tff.Type) -> Callable[[Value], Any]:
         return container(**dict(zip(names, exported, strict=True))) if by_name else container(exported)
 
     return export
+
+
+def assemble(type_spec: tff.Type, tensors: Iterator[np.ndarray]) -> Value:
+    """The next value of this type in `tensors`, which another party sent. Raises `ValueError` if they do not fit."""
+    if isinstance(type_spec, tff.StructType):
+        return tuple([assemble(part, tensors) for part in type_spec])
+    tensor = next(tensors, None)
+    if not isinstance(type_spec, tff.TensorType) or tensor is None:
+        raise ValueError(f"there is no tensor for {type_spec}")
+    if tensor.dtype != (object if type_spec.dtype.type is np.str_ else type_spec.dtype) or not (
+        type_spec.shape is None
+        or (
+            len(type_spec.shape) == tensor.ndim
+            and all(wanted in (None, size) for wanted, size in zip(type_spec.shape, tensor.shape, strict=True))
+        )
+    ):
+        raise ValueError(f"{tensor.dtype}{list(tensor.shape)} is not {type_spec}")
+    return tensor
 
 
 def _elements(value: Any, names: tuple[str | None, ...]) -> Any:

@@ -1,7 +1,9 @@
-"""Real workers in their own processes, and a small job to run on them."""
+"""Real workers, in their own processes or in this one, and a small job to run on them."""
 
+import asyncio
 import contextlib
 import functools
+import json
 import os
 import shutil
 import subprocess
@@ -15,7 +17,13 @@ import pytest
 import tensorflow_federated as tff
 
 from program.certificates import make_certificates
+from program.runtimes.workers import tls
+from program.runtimes.workers.remote_site import SiteRefused
+from program.site import policy, service, session
+from program.site.engine import relay, sandbox
+from program_logic import SvmlightDataSource, options, processes
 from program_logic.computations import client_update, clients, fed_avg, server_update
+from program_logic.job import Job
 from program_logic.models.model import Model, ModelSpec
 
 ROOT = Path(__file__).parents[2]
@@ -60,7 +68,7 @@ class Worker:
             self.address = self.process.stdout.readline().split()[-1]
 
     def family(self):
-        """The worker, and a bubblewrap and an engine for each connection."""
+        """The worker, and a bubblewrap and an engine for each link that has computed."""
         return [self.process, *self.process.children(recursive=True)]
 
     def kill(self):
@@ -72,6 +80,7 @@ class Worker:
 @pytest.fixture
 def start_worker(bubblewrap, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("sockets")))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     workers = []
 
     def start(*arguments, **options):
@@ -83,20 +92,95 @@ def start_worker(bubblewrap, tmp_path_factory, monkeypatch):
         worker.kill()
 
 
-@pytest.fixture(scope="session")
-def running_sites(request, tmp_path_factory):
-    """A block within which a worker serves each site's folder. It gives their addresses."""
+class Served:
+    """A site's service in this process, which spares it the import of TensorFlow. Its engines are confined as ever."""
 
-    @contextlib.contextmanager
-    def run(folders):
-        request.getfixturevalue("bubblewrap")
-        with contextlib.ExitStack() as stack:
-            workers = {s: Worker(folders[s], f"--socket={tmp_path_factory.mktemp('s')}/socket") for s in folders}
-            for worker in workers.values():
-                stack.callback(worker.kill)
-            yield {site: worker.address for site, worker in workers.items()}
+    def __init__(self, data_dir, state, tls_dir=None, connect=None, **rules):
+        self.data_dir, self.state, self.rules, self.connect = data_dir, state, {"min_rows": 0, "approved": []}, connect
+        self.credentials = tls_dir and tls.Credentials(tls_dir, tls.SITE)
+        self.address = "127.0.0.1:0" if tls_dir else f"unix:{state}/socket"
+        self.allow(**rules)
+        self.start()
+
+    def start(self):
+        self._stack = stack = contextlib.ExitStack()
+        confinement = sandbox.Sandbox({str(self.data_dir): str(self.data_dir)}, str(self.data_dir))
+        engines = stack.enter_context(relay.serving_in_background(confinement))
+        rules = policy.PolicyFile(str(self.state / "policy.yaml"))
+        site = session.Site(str(self.data_dir), rules, self.state / "audit.jsonl", engines, self.credentials)
+        if self.connect:
+            stack.enter_context(service.dialling(site, self.connect))
+        else:
+            self.address = stack.enter_context(service.listening(site, self.address))
+
+    def stop(self):
+        self._stack.close()
+
+    def allow(self, **rules):
+        """Changes the policy file. None takes a rule out."""
+        self.rules = {name: value for name, value in (self.rules | rules).items() if value is not None}
+        (self.state / "draft").write_text(json.dumps(self.rules))
+        (self.state / "draft").replace(self.state / "policy.yaml")
+
+    def approve_what_waits(self):
+        self.allow(approved=[*self.rules["approved"], *(path.stem for path in self.state.glob("unapproved/*.txt"))])
+
+    def log(self):
+        return [json.loads(line) for line in (self.state / "audit.jsonl").read_text().splitlines()]
+
+
+def _serving(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        def serve(data_dir, **options):
+            site = Served(data_dir, tmp_path_factory.mktemp("site"), **options)
+            stack.callback(site.stop)
+            return site
+
+        yield serve
+
+
+@pytest.fixture
+def serve(bubblewrap, tmp_path_factory):
+    yield from _serving(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def serve_for_module(bubblewrap, tmp_path_factory):
+    yield from _serving(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def approving():
+    """Runs an action, and does as operators would whenever their sites refuse the user's own code."""
+
+    def run(sites, action):
+        for _ in range(10):
+            try:
+                return action()
+            except SiteRefused as refusal:
+                if refusal.rule != "approved":
+                    raise
+                for site in sites:
+                    site.approve_what_waits()
+        pytest.fail("Approval did not help.")
 
     return run
+
+
+@pytest.fixture(scope="session")
+def small_job(tmp_path_factory, deal_clients, shared_context):
+    """The processes of a completed job for `deal_clients`, with any `settings`. Sites need approve nothing of it."""
+
+    @functools.cache
+    def build(**settings):
+        job = options.build(Job, {"model": "linear", "feature_scaling": "max_abs", "client_batch_size": 8, **settings})
+        source = SvmlightDataSource(deal_clients(tmp_path_factory.mktemp("sample")) / "all", sites=2)
+        with tff.framework.get_context_stack().install(shared_context):
+            job, weights = asyncio.run(processes.complete_job(job.with_files(), source))
+        return processes.build_processes(job, weights, use_xla=False)
+
+    return build
 
 
 @pytest.fixture(scope="session")
@@ -125,11 +209,11 @@ def all_end(eventually):
 def deal_clients():
     """Writes the same clients as ROOT/SITE/train [1]/NAME and as ROOT/all/NAME. The sites are uneven."""
 
-    def deal(root, homes=("north",) * 5 + ("south [2]",) * 3 + ("west",)):
+    def deal(root, homes=("north",) * 5 + ("south [2]",) * 3 + ("west",), fewest_rows=1):
         random = np.random.default_rng(0)
         truth = random.normal(size=12)
         for number, site in enumerate(random.permutation(homes)):
-            x = random.normal(size=(random.integers(1, 40), 12)) * (random.random(12) < 0.7)
+            x = random.normal(size=(random.integers(fewest_rows, 40), 12)) * (random.random(12) < 0.7)
             pairs = (" ".join(f"{i + 1}:{value:.4f}" for i, value in enumerate(row) if value) for row in x)
             text = "".join(f"{int(row @ truth > 0)} {line}\n" for row, line in zip(x, pairs, strict=True))
             for folder in (root / "all", root / site / "train [1]"):

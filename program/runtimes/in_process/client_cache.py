@@ -138,6 +138,17 @@ class ClientCache:
             return self._entries[key][1]
 
 
+def emptied(cohort: packing.Clients, which: np.ndarray) -> packing.Clients:
+    """`cohort` as if the files of the clients in `which`, bool[clients], were empty."""
+    short = packing.Clients(
+        *[field.copy() for field in cohort[: packing.FIRST_LONG_FIELD]], *cohort[packing.FIRST_LONG_FIELD :]
+    )
+    for field in short[: packing.FIRST_LONG_FIELD]:
+        field[which] = b"" if field.dtype == object else 0
+    removed = (cohort.headers - short.headers)[:, : packing.DIGEST]
+    return short._replace(shifts=cohort.shifts + removed.cumsum(axis=0, dtype=np.int32) - removed)
+
+
 def _untouched(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array that takes memory only where it is written. NumPy's own may lie on huge or on used pages."""
     return np.ndarray(shape, dtype, mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE))

@@ -16,16 +16,16 @@ def host_and_port(address: str) -> tuple[str, int]:
     return found[1] or found[2], int(found[3])
 
 
-def parse_workers(entries: Iterable[str]) -> dict[str, str]:
-    """Each site's address, from the entries of `--workers`."""
-    workers: dict[str, str] = {}
+def parse_workers(entries: Iterable[str]) -> dict[str, str | None]:
+    """Each site's address, from the entries of `--workers`. A site that dials in has None."""
+    workers: dict[str, str | None] = {}
     for entry in entries:
-        site, _, address = (part.strip() for part in entry.partition("="))
-        if not site or not address:
-            raise errors.UserError(f"`workers` takes SITE=HOST:PORT or SITE=unix:PATH, not {entry!r}.")
+        site, equals, address = (part.strip() for part in entry.partition("="))
+        if not site or (not address and (equals or re.search(r":\d+$|/", site))):
+            raise errors.UserError(f"`workers` takes SITE=HOST:PORT, SITE=unix:PATH or SITE, not {entry!r}.")
         if site in workers:
             raise errors.UserError(f"`workers` names the site {site!r} twice.")
-        if not address.startswith(UNIX):
+        if address and not address.startswith(UNIX):
             host_and_port(address)
-        workers[site] = address
+        workers[site] = address or None
     return workers

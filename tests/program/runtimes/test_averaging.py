@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import tensorflow_federated as tff
-from program_logic.computations.bfloat16_averaging import Bfloat16Averaging
 
 from program.runtimes import remote
 from program.runtimes.embedded import EmbeddedContext
+from program_logic.computations.aggregation import averaging, rounding_steps
 from program_logic.computations.stock_averaging import StockAveraging
 from program_logic.data.source import SvmlightDataSource
 
@@ -24,7 +24,10 @@ def worker(source, bubblewrap):
 
 def test_bfloat16_halves_what_sites_send(source, worker, build_process, train):
     cohorts = [source.arrange([0, 1, 2]), source.arrange([3, 4])]
-    plain, short = build_process(width=500_000), build_process(Bfloat16Averaging(), width=500_000)
+    plain, short = (
+        build_process(width=500_000),
+        build_process(averaging.Averaging(rounding_steps.Bfloat16()), width=500_000),
+    )
     exact, rounded = (train(worker, process, cohorts)[0] for process in (plain, short))
     assert 0 < np.abs(rounded - exact).max() < 2**-7 * np.abs(exact).max()
     assert worker.traffic_of(short.next).received / worker.traffic_of(plain.next).received == pytest.approx(0.5, 0.01)
@@ -50,3 +53,17 @@ def test_the_robust_aggregator_drops_a_wild_client(source, worker, build_process
     np.testing.assert_allclose(weights, train(worker, robust, others)[0], rtol=0.02)
     np.testing.assert_allclose(weights, train(EmbeddedContext(), robust, everyone)[0], atol=1e-6)
     assert np.abs(weights).max() < 1 < 100 < np.abs(train(worker, build_process(), everyone)[0]).max()
+
+
+def test_the_secure_aggregator_gives_the_mean_in_process_and_across_sites(
+    tmp_path, source, serve, approving, build_process, train
+):
+    secure, cohorts = build_process(StockAveraging(tff.learning.secure_aggregator())), [source.arrange([0, 1])] * 2
+    expected = train(EmbeddedContext(), build_process(), cohorts)[0]
+    weights = train(EmbeddedContext(), secure, cohorts)[0]
+    np.testing.assert_allclose(weights, expected, atol=1e-3)
+    sites = {name: serve(tmp_path) for name in "ab"}
+    with remote.remote_workers({name: site.address for name, site in sites.items()}) as context:
+        np.testing.assert_allclose(
+            approving(sites.values(), lambda: train(context, secure, cohorts))[0], weights, atol=1e-6
+        )

@@ -1,18 +1,28 @@
-"""A coordinator and three sites, each in a network namespace of its own, joined by virtual cables."""
+"""A coordinator and three sites, each in a network namespace of its own, joined by virtual cables.
+
+North listens. The other two are behind firewalls that drop every inbound connection, and dial out.
+"""
 
 import contextlib
+import csv
 import json
+import pickle
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
+import tensorflow_federated as tff
 
-from program import flags, program
-from program.settings import Settings
+import program
+from program.runtimes.workers import messages
+from program.site import audit_log
+from program_logic import processes
+from program_logic.computations import steps
+from program_logic.computations.first_pass import histograms, statistics
+from program_logic.job import Job, Reading
 from program_logic.models.released.model_files import read_model
 
 ROOT = Path(__file__).parents[3]
@@ -28,14 +38,33 @@ def pause(output):
         input()
     return False
 """
+FIREWALL = (
+    "table inet wall { chain in { type filter hook input priority 0; policy drop; ct state established accept; }; }"
+)
+
+# A coordinator with a valid certificate, which sends north the requests on its standard input.
+PROBE = """
+import pickle, sys
+from program.runtimes.workers import messages, remote_site, tls
+link, _ = remote_site.call_site("north", "10.0.0.2:7443", tls.Credentials(sys.argv[1], tls.COORDINATOR))
+for fields, tensors in pickle.load(sys.stdin.buffer):
+    link.send(messages.encode({"id": 0, "computation": 0, "aggregation": 0, **fields}, tensors))
+    print(messages.decode(link.receive(200)).fields.get("refused"))
+"""
 
 
 @pytest.fixture
 def hosts(require):
-    """For the coordinator and for each site, the words that run a command on that host, and each site's address."""
+    """For the coordinator and for each site, the words that run a command on that host, and each site's flag."""
     require(
-        "network namespaces, unshare, nsenter and ip",
-        ["unshare", "-rn", "sh", "-c", "ip link add name one type veth peer name two && command -v nsenter"],
+        "network namespaces, unshare, nsenter, ip and nft",
+        [
+            "unshare",
+            "-rn",
+            "sh",
+            "-c",
+            "ip link add name one type veth peer name two && command -v nsenter && nft list ruleset",
+        ],
     )
     with contextlib.ExitStack() as stack:
 
@@ -56,41 +85,44 @@ def hosts(require):
             cable = f"link add name to{n} type veth peer name out netns {pid}"
             ip(coordinator, cable, f"address add 10.0.{n}.1/24 dev to{n}", f"link set to{n} up")
             ip(host, f"address add 10.0.{n}.2/24 dev out", "link set out up")
-            sites[site] = host, f"10.0.{n}.2:7443"
+            if n:
+                subprocess.run([*host, "nft", "-f", "-"], input=FIREWALL, text=True, check=True)
+            sites[site] = host, f"--connect=10.0.{n}.1:7443" if n else "--listen=10.0.0.2:7443"
         yield coordinator, sites
-
-
-def train_here(*words):
-    program.run(flags.parse(Settings, words), words)
 
 
 def weights_in(output):
     return np.concatenate([np.ravel(part) for part in read_model(output / "model")[1].trainable])
 
 
-def test_three_sites_through_a_kill_a_freeze_and_a_resume(
-    tmp_path, hosts, deal_clients, certificates, start_worker, all_end
-):
-    coordinator, sites = hosts
-    data = deal_clients(tmp_path / "data")
-    (tmp_path / "pause.py").write_text(PAUSE)
-    workers = {
-        site: start_worker(data / site, f"--listen={address}", f"--tls_dir={certificates}/sites/{site}", prefix=host)
-        for site, (host, address) in sites.items()
-    }
-    job = ["--total_rounds=8", "--clients_per_round=4", "--checkpoint_every_k_rounds=5"]
-    job += ["--evaluate_every_n_rounds=4", f"--should_discard_round={tmp_path}/pause.py:pause"]
-    local_data = [f"--train_data={data}/all", f"--test_data={data}/all"]
-    # An empty file system covers all the data, for the coordinator alone.
-    blind = [*coordinator, "unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', data]
-    command = [
-        *(*blind, sys.executable, "-m", "program.main", *job, f"--output_dir={tmp_path}/remote"),
-        *(f"--train_data={FOLDER}", f"--test_data={FOLDER}", "--runtime=remote"),
-        "--workers=" + ",".join(f"{site}={worker.address}" for site, worker in workers.items()),
-        *(f"--tls_dir={certificates}/coordinator", "--worker_deadline=5", "--max_worker_retries=2"),
-    ]
-    assert subprocess.check_output([*blind, "ls", data]) == b""
+def forbidden_requests(tmp_path):
+    """Each request, and the rule that must refuse it."""
+    (tmp_path / "functions.py").write_text("def nothing(): pass\n")
+    loader = processes.build_processes(Job()).loader
+    counting = histograms.build_histograms(loader, statistics.count_sizes)
+    job, step, arguments = steps.describe(counting)
+    prepare = {"request": "prepare", "type": str(counting.type_signature), "step": step, "arguments": arguments}
+    with_code = Job(Reading(preprocessing_fns=tmp_path / "functions.py")).with_files()
+    reader = tff.framework.serialize_computation(loader.read).SerializeToString()
+    hello = {"request": "hello", "version": messages.VERSION, "protocol": messages.PROTOCOL, "site": "north"}
 
+    def total(path):
+        return {"request": "sum"}, [np.array([path], object), np.array([1.0, 0, 0])]
+
+    return [
+        ((hello | {"since": 0, "cache_bytes": 0, "on_changed_file": "stop"}, ()), None),
+        ((prepare, [np.frombuffer(reader, np.uint8)]), "approved"),
+        ((prepare | {"job": with_code.to_json()}, ()), "approved"),
+        ((prepare | {"job": job.to_json(), "step": "pack"}, ()), "sums"),
+        ((prepare | {"job": job.to_json()}, ()), None),
+        (total(b"../all/client [0] \xc3\xa9.svm"), "paths"),
+        (total(b"one.svm"), "min_rows"),
+    ]
+
+
+@contextlib.contextmanager
+def paused_run(command):
+    """Gives `await_line(text)`, `go_on()` and the process of a coordinator that pauses after each round."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(["env", "PAUSE=1", *command], cwd=ROOT, **pipes) as run:
         said = []
@@ -102,51 +134,95 @@ def test_three_sites_through_a_kill_a_freeze_and_a_resume(
                     return
             pytest.fail(f"The coordinator never said {text!r}:\n{''.join(said)}")
 
-        def go_on():
-            print(file=run.stdin, flush=True)
-
         try:
-            await_line("paused")  # After round 1.
-            killed = workers["north"].family()
-            workers["north"].kill()
-            all_end(killed)
-            workers["north"].start()
-            go_on()
-            await_line("site north at")
-
-            await_line("paused")
-            frozen = workers["south [2]"].family()
-            for process in frozen:
-                process.suspend()
-            go_on()
-            await_line(f"site south [2] at {sites['south [2]'][1]} did not answer within 5 s")
-            for process in frozen:
-                with contextlib.suppress(psutil.NoSuchProcess):  # Once awake, the worker ends the abandoned engine.
-                    process.resume()
-
-            for _ in (3, 4, 5):
-                await_line("paused")
-                go_on()
-            await_line("paused")
-            workers["west"].kill()
-            go_on()
-            await_line("error: site west at")
-            assert run.wait() == 1
+            yield await_line, lambda rounds=1: print(end="\n" * rounds, file=run.stdin, flush=True), run
         finally:
             run.kill()
 
+
+def test_three_sites_through_refusals_a_freeze_a_kill_and_a_resume(
+    tmp_path, hosts, deal_clients, certificates, start_worker, all_end
+):
+    coordinator, sites = hosts
+    data = deal_clients(tmp_path / "data", fewest_rows=10)
+    (data / "north/one.svm").write_text("1 1:1\n")
+    (tmp_path / "pause.py").write_text(PAUSE)
+    workers = {
+        site: start_worker(
+            data / site,
+            flag,
+            f"--tls_dir={certificates}/sites/{site}",
+            f"--audit_log={tmp_path}/{site}.log",
+            prefix=host,
+        )
+        for site, (host, flag) in sites.items()
+    }
+    requests, rules = zip(*forbidden_requests(tmp_path), strict=True)
+    probe = [*coordinator, sys.executable, "-c", PROBE, certificates / "coordinator"]
+    assert subprocess.check_output(probe, input=pickle.dumps(requests), cwd=ROOT).decode().split() == list(
+        map(str, rules)
+    )
+    assert [json.loads(line)["rule"] for line in (tmp_path / "north.log").read_text().splitlines()] == list(rules)
+
+    job = {"total_rounds": 8, "clients_per_round": 4, "checkpoint_every_k_rounds": 5, "evaluate_every_n_rounds": 4}
+    job |= {"model": "linear", "server_optimizer": "sgd", "server_learning_rate": 1, "server_schedule": "constant"}
+    job |= {
+        "client_learning_rate": 0.3,
+        "feature_scaling": "none",
+        "should_discard_round": f"{tmp_path}/pause.py:pause",
+    }
+    # An empty file system covers all the data, for the coordinator alone.
+    blind = [*coordinator, "unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', data]
+    command = [
+        *(*blind, sys.executable, "-m", "program.main", *(f"--{name}={value}" for name, value in job.items())),
+        *(f"--train_data={FOLDER}", f"--test_data={FOLDER}", "--runtime=remote", f"--output_dir={tmp_path}/remote"),
+        *("--workers=north=10.0.0.2:7443,south [2],west", "--listen=0.0.0.0:7443"),
+        *(f"--tls_dir={certificates}/coordinator", "--max_worker_retries=1"),
+    ]
+    assert subprocess.check_output([*blind, "ls", data]) == b""
+
+    with paused_run(command) as (await_line, go_on, run):
+        await_line("paused")  # After round 1.
+        workers["south [2]"].process.suspend()
+        go_on()
+        await_line("Waiting for south [2]")
+        await_line("Retry 1 of 1 in 1 s: site south [2]")
+        workers["south [2]"].process.resume()
+        for _ in (2, 3, 4, 5):
+            await_line("paused")
+            go_on()
+        await_line("paused")
+        killed = workers["north"].family()
+        workers["north"].kill()
+        all_end(killed)
+        go_on()
+        await_line("error: site north at")
+        assert run.wait() == 1
+
     shutil.copytree(tmp_path / "remote", tmp_path / "moved")
-    workers["west"].start()
+    workers["north"].start()
     resumed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert resumed.returncode == 0, resumed.stderr
-    assert "Round 1/8" not in resumed.stderr and "A round moves" in resumed.stderr
+    assert "Round 1/8" not in resumed.stderr and "in 1 round trip." in resumed.stderr
     all_end([process for worker in workers.values() for process in worker.family()[1:]])
 
-    train_here(*job, *local_data, f"--output_dir={tmp_path}/embedded")
-    train_here(*job, *local_data, f"--output_dir={tmp_path}/moved", "--runtime=tff")
+    local = job | {"train_data": data / "all", "test_data": data / "all"}
+    scores = program.train(**local, output_dir=tmp_path / "embedded")["test"]
+    program.train(**local, output_dir=tmp_path / "moved", runtime="tff")
     expected = weights_in(tmp_path / "embedded")
-    scores = json.loads((tmp_path / "embedded/summary.json").read_text())["test"]
     assert np.abs(expected).max() > 0.01 and scores["loss"] < np.log(2)
     for output in (tmp_path / "remote", tmp_path / "moved"):
         np.testing.assert_allclose(weights_in(output), expected, rtol=0, atol=1e-5)
         assert json.loads((output / "summary.json").read_text())["test"] == pytest.approx(scores, abs=1e-4)
+
+    with paused_run([*command, "--min_sites=2", f"--output_dir={tmp_path}/fewer"]) as (await_line, go_on, run):
+        await_line("paused")
+        workers["west"].kill()
+        go_on(rounds=20)
+        await_line("Going on without west")
+        await_line("Trained for 8 rounds")
+        assert run.wait() == 0
+    with open(tmp_path / "fewer/metrics/train.csv") as file:
+        assert [row["sites/west"] + row["sites/north"] for row in csv.DictReader(file)] == ["11"] + ["01"] * 7
+    for site in sites:
+        assert any(job["allowed"]["round"] >= 8 for job in audit_log.summarise(tmp_path / f"{site}.log")["jobs"])

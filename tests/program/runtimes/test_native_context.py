@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 from program.outputs.checkpoints import CheckpointManager
 from program.runtimes.embedded import EmbeddedContext
+from program.site.engine import relay, sandbox
 from program_logic import SvmlightDataSource, train_model
 from program_logic.computations.clients import ClientLoader
 from program_logic.computations.evaluation import Evaluator
@@ -19,7 +20,9 @@ from program_logic.models.model import Model
 
 def native_context(address):
     """As TFF's local context, but on a confined worker in place of one that is open to the network."""
-    stub = tff.framework.RemoteExecutorGrpcStub(grpc.insecure_channel(address))
+    stub = tff.framework.RemoteExecutorGrpcStub(
+        grpc.insecure_channel(address, [("grpc.default_authority", "localhost")])
+    )
 
     def executor(cardinalities):
         # Nothing is disposed of, since the worker has ended by the time the last values are collected.
@@ -32,7 +35,7 @@ def native_context(address):
     return tff.program.NativeFederatedContext(tff.framework.AsyncExecutionContext(executors, compiler))
 
 
-def test_the_first_pass_training_and_evaluation(tmp_path, deal_clients, start_worker, build_process):
+def test_the_first_pass_training_and_evaluation(tmp_path, deal_clients, bubblewrap, build_process):
     source, loader = SvmlightDataSource(deal_clients(tmp_path) / "all"), ClientLoader()
     process = build_process(StockAveraging(tff.learning.robust_aggregator()))
 
@@ -49,9 +52,10 @@ def test_the_first_pass_training_and_evaluation(tmp_path, deal_clients, start_wo
         )
 
     results = {}
-    for name, context in (("native", native_context(start_worker(tmp_path).address)), ("embedded", EmbeddedContext())):
-        with tff.framework.get_context_stack().install(context):
-            results[name] = asyncio.run(job(name))
+    with relay.serving_in_background(sandbox.Sandbox({str(tmp_path): str(tmp_path)})) as address:
+        for name, context in (("native", native_context(address)), ("embedded", EmbeddedContext())):
+            with tff.framework.get_context_stack().install(context):
+                results[name] = asyncio.run(job(name))
     tables = [result.weights.trainable[0] for result in results.values()]
     np.testing.assert_allclose(*tables, atol=1e-6)
     assert tables[0].any()

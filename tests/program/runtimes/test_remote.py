@@ -1,25 +1,24 @@
-"""The runtimes on TFF's workers, against the embedded one."""
+"""`--runtime=remote` from the coordinator's side, against the embedded runtime."""
 
+import asyncio
 import contextlib
-import gc
-import gzip
+import logging
 import os
+import threading
 import traceback
 
 import numpy as np
 import psutil
 import pytest
-import tensorflow as tf
 import tensorflow_federated as tff
 
+import program_logic as fl
 from program.runtimes import remote
 from program.runtimes.embedded import EmbeddedContext
-from program.runtimes.workers import addresses
-from program.runtimes.workers.connection import ComputationFailed, SiteError
-from program_logic.computations import clients
+from program.runtimes.workers import addresses, coordinator, retries
 from program_logic.data.population.listing import list_clients
 from program_logic.data.source import SvmlightDataSource
-from program_logic.errors import DataError, UserError
+from program_logic.errors import DataError, SiteError, UserError
 
 SITES = ("north", "south [2]", "west")
 FOLDER = "train [1]"
@@ -45,8 +44,14 @@ def root(tmp_path, deal_clients):
 
 
 @pytest.fixture
-def workers(root, start_worker, tmp_path_factory):
-    return {site: start_worker(root / site, f"--socket={tmp_path_factory.mktemp('s')}/socket") for site in SITES}
+def workers(root, serve):
+    return {site: serve(root / site) for site in SITES}
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    monkeypatch.setattr(retries, "sleep", (pauses := []).append)
+    return pauses
 
 
 @pytest.fixture
@@ -57,8 +62,8 @@ def runtime_on(workers):
 
 
 @pytest.fixture
-def expected(root, embedded, build_process, train):
-    return train(embedded, build_process(), cohorts(root / "all", 2))[0]
+def expected(root, embedded, small_job, train):
+    return train(embedded, small_job().training, cohorts(root / "all", 2))[0]
 
 
 def test_sites_list_the_clients_that_one_local_folder_would(root, runtime_on, caplog):
@@ -72,6 +77,9 @@ def test_sites_list_the_clients_that_one_local_folder_would(root, runtime_on, ca
 
     (root / "west/test").mkdir()
     (root / "west/test/data").touch()
+    with pytest.raises(UserError, match=r"no clients at: north, south \[2\]\. .*`on_missing_folder=skip`"):
+        runtime.list_clients("test")
+    runtime = runtime_on(on_missing_folder="skip")
     assert [(client.id, client.site) for client in runtime.list_clients("test/")] == [("data", "west")]
     (root / "north/test").mkdir()
     (root / "north/test/data").touch()
@@ -83,13 +91,15 @@ def test_sites_list_the_clients_that_one_local_folder_would(root, runtime_on, ca
         runtime.list_clients(".")
 
 
-def test_a_manifest_routes_clients(root, runtime_on, build_process, train, expected):
+def test_a_manifest_routes_clients(root, runtime_on, small_job, train, expected):
     rows = [f"{path.name},{FOLDER}/{path.name},{site}\n" for site in SITES for path in (root / site / FOLDER).iterdir()]
     manifest, runtime = root / "clients.csv", runtime_on()
     manifest.write_text("client_id,path,site\n" + "".join(rows))
     selected = cohorts(runtime.list_clients(str(manifest)), runtime.sites)
     assert any(not len(paths) for cohort in selected for paths in cohort)  # A site with no sampled client.
-    np.testing.assert_allclose(train(runtime.context, build_process(), selected)[0], expected, atol=1e-6)
+    np.testing.assert_allclose(
+        train(runtime.context, small_job().training, selected)[0], expected, rtol=1e-5, atol=1e-6
+    )
     assert np.abs(expected).max() > 0.1
 
     for text, message in (("a,b,nort", "Did you mean 'north'"), ("a,b,", "gives no site")):
@@ -98,134 +108,133 @@ def test_a_manifest_routes_clients(root, runtime_on, build_process, train, expec
             runtime.list_clients(str(manifest))
 
 
-def test_a_worker_that_comes_back_changes_nothing(workers, runtime_on, build_process, train, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(remote, "sleep", pauses.append)
-    runtime = runtime_on()
+def test_a_worker_that_comes_back_changes_nothing(workers, runtime_on, small_job, train, pauses):
+    runtime, process = runtime_on(on_changed_file="stop"), small_job().training
     selected = cohorts(runtime.list_clients(FOLDER), runtime.sites)
-    unbroken, _ = train(runtime.context, build_process(), selected)
+    unbroken, _ = train(runtime.context, process, selected)
 
     def with_mishaps():
         yield selected[0]
-        engines(workers["north"].process)[0].kill()
+        engines(psutil.Process())[0].kill()
         yield selected[1]
-        workers["west"].kill()
+        workers["west"].stop()
         workers["west"].start()
         yield from selected[2:]
 
-    np.testing.assert_array_equal(train(runtime.context, build_process(), with_mishaps())[0], unbroken)
-    assert len(pauses) == 2
+    np.testing.assert_array_equal(train(runtime.context, process, with_mishaps())[0], unbroken)
+    assert 1 <= len(pauses) <= 2  # A link that is seen to have ended is made again at once.
 
 
-def test_a_dead_site_is_named_after_growing_pauses(workers, runtime_on, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(remote, "sleep", pauses.append)
-    workers["south [2]"].kill()
+def test_a_file_that_changes_while_its_worker_is_down_is_noticed(root, workers, runtime_on, small_job, train, pauses):
+    runtime = runtime_on(on_changed_file="stop")
+    everyone = cohorts(runtime.list_clients(FOLDER), runtime.sites, rounds=1, size=9)
+    train(runtime, small_job().training, everyone)
+    workers["west"].stop()
+    (path,) = (root / "west" / FOLDER).iterdir()
+    path.write_text("1 1:1\n")
+    workers["west"].start()
+    with pytest.raises(SiteError, match=r"^site west: train \[1\]/client.*has changed during the run"):
+        train(runtime, small_job().training, everyone)
+
+
+def test_a_dead_site_is_named_after_growing_pauses(workers, runtime_on, pauses):
+    workers["south [2]"].stop()
     with pytest.raises(SiteError, match=r"site south \[2\] at .* is down.*Gave up after 7 retries"):
         runtime_on(max_retries=7).list_clients(FOLDER)
     assert pauses == [1, 2, 4, 8, 16, 30, 30]
 
 
-def test_a_frozen_site_is_named_at_the_deadline(workers, runtime_on):
-    workers["north"].process.suspend()
-    with pytest.raises(SiteError, match=r"site north at .* did not answer within 0\.5 s"):
-        runtime_on(deadline_seconds=0.5, max_retries=0).list_clients(FOLDER)
+def test_a_slow_site_is_shown_and_then_named_at_the_deadline(workers, runtime_on, monkeypatch, caplog, request):
+    monkeypatch.setattr(coordinator, "_SLOW_SECONDS", 1)
+    runtime, stuck = runtime_on(deadline_seconds=1.5, max_retries=0), threading.Event()
+    request.addfinalizer(stuck.set)
+    listdir = os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: ("north" in str(path) and stuck.wait(), listdir(path))[1])
+    with (
+        pytest.raises(SiteError, match=r"site north at .* did not answer within 1\.5 s"),
+        caplog.at_level(logging.INFO),
+    ):
+        runtime.list_clients(FOLDER)
+    assert "Waiting for north (1 s)" in caplog.messages
 
 
-def test_the_local_worker_follows_links_and_leaves_nothing(root, bubblewrap, build_process, train, expected):
-    (root / "links").mkdir()
-    for path in (root / "all").iterdir():
-        (root / "links" / path.name).symlink_to(path)
-    before = psutil.Process().children(recursive=True), psutil.Process().net_connections("inet")
-    listed = list_clients(root / "links")
-    with remote.local_worker(listed) as runtime:
-        weights, _ = train(runtime.context, build_process(), cohorts(listed, runtime.sites))
-        assert len(engines(psutil.Process())) == 1
-    np.testing.assert_allclose(weights, expected, atol=1e-6)
-    assert (psutil.Process().children(recursive=True), psutil.Process().net_connections("inet")) == before
-
-
-@pytest.mark.parametrize("budget", [0, 30_000, 10**9])
-def test_the_cache_keeps_to_its_budget_and_sees_changes(
-    tmp_path, deal_clients, bubblewrap, embedded, build_process, train, budget
+def test_rounds_go_on_without_a_site_take_it_back_and_are_replayed(
+    tmp_path, workers, runtime_on, small_job, train, pauses, eventually, expected
 ):
-    listed = list_clients(deal_clients(tmp_path, ["north"] * 40) / "all")  # More than are joined at a time.
-    with remote.local_worker(listed, cache_bytes=budget, sites=1) as runtime:
+    options, process = {"min_sites": 2, "attendance_file": tmp_path / "record"}, small_job().training
+    runtime, seen = runtime_on(**options), []
+    listed = runtime.list_clients(FOLDER)
+    selected = cohorts(listed, runtime.sites)
 
-        def agree(size):
-            selected = cohorts(listed, 1, rounds=2, size=size)
-            weights = [train(each, build_process(), selected)[0] for each in (runtime.context, embedded)]
-            np.testing.assert_allclose(*weights, atol=1e-6)
-            return weights[0]
+    def with_an_outage():
+        for number, cohort in enumerate(selected):
+            if number == 1:
+                workers["north"].stop()
+            if number == 3:
+                workers["north"].start()
+                eventually(lambda: runtime.workers[0].connected or not runtime.workers[0].connect().exception())
+            yield cohort
+            seen.append(list(runtime.attendance().values()))
 
-        agree(size=5)
-        before = agree(size=40)
-        (worker,) = runtime.context.workers
-        assert budget >= worker.cached_bytes >= min(budget / 2, 40 * 4096)
+    weights, _ = train(runtime, process, with_an_outage())
+    assert seen == [[1, 1, 1], [0, 1, 1], [0, 1, 1], [1, 1, 1]] and not pauses
+    without = [[paths[:0] if n in (1, 2) else paths, *rest] for n, (paths, *rest) in enumerate(selected)]
+    np.testing.assert_array_equal(weights, train(runtime_on(), process, without)[0])
+    assert np.abs(weights - expected).max() > 1e-3
+    np.testing.assert_array_equal(train(runtime_on(**options), process, selected)[0], weights)
 
-        with open(listed[3].path, "r+") as file:  # Of the same length: one label flips.
-            label = int(file.read(1))
-            file.seek(0)
-            file.write(str(1 - label))
-        with open(listed[35].path, "wb") as file:
-            file.write(gzip.compress(b"1 2:3\n" * 9))
-        assert np.abs(agree(size=40) - before).max() > 1e-3
+    workers["west"].stop()
+    resumed = runtime_on(**options, max_retries=1)
+    assert resumed.list_clients(FOLDER) == listed
+    with tff.framework.get_context_stack().install(resumed), pytest.raises(SiteError, match="site west"):
+        asyncio.run(fl.collect_statistics(SvmlightDataSource(listed, sites=resumed.sites), small_job().loader))
+    workers["north"].stop()
+    with pytest.raises(SiteError, match="Gave up after 1 retry"):
+        train(resumed, process, selected)
 
 
-def test_only_sums_leave_a_site_and_nothing_is_sent_twice(root, bubblewrap, build_process, train):
-    path = next((root / "all").iterdir())
+def test_a_site_sits_out_a_round_in_which_it_has_too_few_rows(root, workers, runtime_on, small_job, train, caplog):
+    runtime, process = runtime_on(), small_job().training
+    (everyone,) = cohorts(runtime.list_clients(FOLDER), runtime.sites, rounds=1, size=9)
+    without_west = train(runtime, process, [[*everyone[:2], everyone[2][:0]]])[0]
+    assert runtime.attendance() == {}
+    workers["west"].allow(min_rows=41)
+    np.testing.assert_array_equal(train(runtime, process, [everyone])[0], without_west)
+    assert runtime.attendance() == {"sites/north": 1, "sites/south [2]": 1, "sites/west": 0}
+    assert "site west refused, by its rule min_rows" in caplog.text
+
+
+def test_a_round_is_one_round_trip_of_sums_and_nothing_is_sent_twice(root, runtime_on, small_job, train):
+    path = next((root / "north" / FOLDER).iterdir())
     path.write_text(path.read_text() * 300)
-    listed, process = list_clients(root / "all"), build_process()
-    with remote.local_worker(listed, sites=1) as runtime:
-        train(runtime.context, process, cohorts(listed, 1, rounds=1, size=9))
-        first = runtime.context.traffic_of(process.next)
-        train(runtime.context, process, cohorts(listed, 1, rounds=2, size=9))
-        later = runtime.context.traffic_of(process.next)
+    runtime, process = runtime_on(), small_job().training
+    everyone = cohorts(runtime.list_clients(FOLDER), runtime.sites, rounds=1, size=9)
+    train(runtime, process, everyone)
+    first = runtime.traffic_of(process.next)
+    train(runtime, process, everyone * 2)
+    later = runtime.traffic_of(process.next)
+    assert (first.round_trips, later.round_trips) == (2, 1)
     assert later.received < first.received < 1000 < path.stat().st_size / 10
-    assert later.sent < 5000 < first.sent / 10
+    assert later.sent < 2000 < first.sent < 20_000  # The job goes once, and is far smaller than a graph.
 
 
-def test_the_workers_memory_stays_flat(root, bubblewrap, build_process, train, request):
-    gc.disable()  # The commands collect rarely, and the collector cannot see what a handle holds on the worker.
-    request.addfinalizer(gc.enable)
-    listed, process = list_clients(root / "all"), build_process(width=500_000)
-    with remote.local_worker(listed, sites=2) as runtime:
-
-        def megabytes_after(rounds):
-            train(runtime.context, process, cohorts(listed, 2, rounds))
-            return engines(psutil.Process())[0].memory_info().rss / 1e6
-
-        warm = megabytes_after(20)
-        assert megabytes_after(50) - warm < 100  # Kept, the model and the sums of these rounds would take 300.
-        assert runtime.context.traffic_of(process.next).sent < 2.1e6  # The two sites share one copy of the model.
-
-
-def test_errors_quote_no_data(root, bubblewrap, build_process, train):
-    @tff.tensorflow.computation(clients.PATHS)
-    def careless(paths):
-        return tf.strings.to_number(tf.io.read_file(paths[0]))  # TensorFlow's message quotes the text.
-
-    @tff.federated_computation(clients.PATHS_AT_CLIENTS)
-    def total(paths):
-        return tff.federated_sum(tff.federated_map(careless, paths))
-
-    listed = list_clients(root / "all")
-    with open(listed[0].path, "w") as file:
-        file.write("1 1:1\n0 2:diagnosis\n")
-    cohort = [np.array([os.fsencode(listed[0].path)], object)]
-    with remote.local_worker(listed) as runtime:
-        with pytest.raises(DataError) as ours:
-            train(runtime.context, build_process(), [cohort])
-        with pytest.raises(ComputationFailed, match="site local") as tensorflows:
-            runtime.context.invoke(total, cohort)
-    assert str(ours.value).startswith(f"{listed[0].path}:2: ")
-    assert not any("diagnosis" in "".join(traceback.format_exception(each.value)) for each in (ours, tensorflows))
+def test_a_bad_file_is_named_with_its_site_at_both_ends(root, runtime_on, small_job, train, caplog):
+    (root / "west" / FOLDER / "bad.svm").write_text("1 1:1\n0 2:diagnosis\n")
+    runtime = runtime_on()
+    source = SvmlightDataSource(runtime.list_clients(FOLDER), sites=runtime.sites)
+    with pytest.raises(DataError, match=r"^site west: train \[1\]/bad\.svm:2: ") as caught:
+        train(runtime, small_job().training, source.everyone())
+    with tff.framework.get_context_stack().install(runtime):
+        (named,) = asyncio.run(fl.collect_statistics(source, small_job().loader)).faults[0]
+    assert named == str(caught.value)
+    assert f"A bad file: {root}/west/{FOLDER}/bad.svm:2: " in caplog.text
+    assert "diagnosis" not in caplog.text + "".join(traceback.format_exception(caught.value))
 
 
 def test_addresses():
-    entries = ["a=host.example:1", " b c = [::1]:2", "d=unix:a=b"]
-    assert addresses.parse_workers(entries) == {"a": "host.example:1", "b c": "[::1]:2", "d": "unix:a=b"}
-    for entries in (["host:1"], ["a=host"], ["a=host:65536"], ["a=dns:///host:1"], ["a=h:1", "a=h:2"]):
+    entries = ["a=host.example:1", " b c = [::1]:2", "d=unix:a=b", "e"]
+    assert addresses.parse_workers(entries) == {"a": "host.example:1", "b c": "[::1]:2", "d": "unix:a=b", "e": None}
+    for entries in (["host:1"], ["a="], ["a=host"], ["a=host:65536"], ["a=dns:///host:1"], ["a=h:1", "a=h:2"]):
         with pytest.raises(UserError):
             addresses.parse_workers(entries)
     with pytest.raises(UserError, match="only with `tls_dir`"), remote.remote_workers({"a": "127.0.0.1:1"}):

@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives import serialization
 
-from program.certificates import make_certificates
+from program.certificates import make_certificates, make_request, revoke, sign_request
 from program.runtimes.workers import tls
 from program_logic.errors import UserError
 
@@ -43,8 +44,70 @@ def test_a_name_never_becomes_another_path(tmp_path, site):
 
 def test_a_wrong_or_mixed_up_folder_is_explained(certificates, tmp_path):
     with pytest.raises(UserError, match="coordinator/ to the coordinator"):
-        tls.coordinator_credentials(str(certificates))
+        tls.Credentials(certificates, tls.COORDINATOR)
     mixed = shutil.copytree(certificates / "coordinator", tmp_path / "mixed")
     shutil.copy(certificates / "sites/north" / tls.KEY, mixed)
     with pytest.raises(UserError, match="do not belong together"):
-        tls.coordinator_credentials(str(mixed))
+        tls.Credentials(mixed, tls.COORDINATOR)
+
+
+def test_openssl_accepts_them_strictly(certificates, require):
+    require("openssl", ["openssl", "version"])
+    for holder in ("authority", "coordinator", "sites/north"):
+        trusted = ["-CAfile", certificates / holder / tls.AUTHORITY]
+        subprocess.run(
+            ["openssl", "verify", "-x509_strict", *trusted, certificates / holder / tls.CERTIFICATE], check=True
+        )
+
+
+def test_a_site_keeps_its_key_to_itself(tmp_path):
+    fingerprint = make_request(tmp_path / "tls")
+    assert sign_request(tmp_path / "all", "west", tmp_path / "tls/request.pem") == fingerprint
+    assert {path.name for path in (tmp_path / "all/sites/west").iterdir()} == {tls.AUTHORITY, tls.CERTIFICATE}
+    assert b"PRIVATE" not in (tmp_path / "tls/request.pem").read_bytes()
+    shutil.copytree(tmp_path / "all/sites/west", tmp_path / "tls", dirs_exist_ok=True)
+    assert tls.host_name("west") in tls.Credentials(tmp_path / "tls", tls.SITE).holder.host_names
+    assert make_request(tmp_path / "tls") == fingerprint  # Asking for a renewal does not lose the key in use.
+    with pytest.raises(UserError, match="there already"):
+        sign_request(tmp_path / "all", "west", tmp_path / "tls/request.pem")
+    with pytest.raises(UserError, match="not a certificate request"):
+        sign_request(tmp_path / "all", "east", tmp_path / "tls/key.pem")
+
+
+def test_expiry_is_named_and_warned_of(tmp_path, caplog):
+    for name, days in ("long", 31), ("short", 29), ("over", -0.5):
+        make_certificates(tmp_path, [name], days)
+    tls.Credentials(tmp_path / "sites/long", tls.SITE)
+    assert not caplog.text
+    tls.Credentials(tmp_path / "sites/short", tls.SITE)
+    assert "certificate expires on" in caplog.text
+    with pytest.raises(UserError, match="its certificate expired on"):
+        tls.Credentials(tmp_path / "sites/over", tls.SITE)
+
+
+@pytest.mark.parametrize("holder", ["coordinator", "authority"])
+def test_a_key_with_a_passphrase_is_named(tmp_path, holder):
+    make_certificates(tmp_path, [])
+    path, lock = tmp_path / holder / tls.KEY, serialization.BestAvailableEncryption(b"word")
+    path.write_bytes(
+        tls.read_key(path).private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, lock)
+    )
+    with pytest.raises(UserError, match="locked with a passphrase"):
+        tls.Credentials(tmp_path / "coordinator", tls.COORDINATOR)
+        make_certificates(tmp_path, ["north"])
+
+
+def test_revoking_one_leaves_the_others_and_takes_only_the_authoritys_word(tmp_path, certificates):
+    make_certificates(tmp_path, ["a", "b", "c"])
+    for name in "ab":
+        revoke(tmp_path, tmp_path / "sites" / name)
+    for name in "ab":
+        with pytest.raises(UserError, match="was revoked"):
+            tls.Credentials(tmp_path / "sites" / name, tls.SITE)
+    tls.Credentials(tmp_path / "sites/c", tls.SITE)
+    with pytest.raises(UserError, match="not a certificate that"):
+        revoke(tmp_path, certificates / "sites/north")
+    other = shutil.copytree(certificates / "coordinator", tmp_path / "other")
+    shutil.copy(tmp_path / "authority" / tls.REVOKED, other)
+    with pytest.raises(UserError, match="another authority's"):
+        tls.Credentials(other, tls.COORDINATOR)

@@ -1,4 +1,4 @@
-"""One connection to a worker: TFF's `RemoteExecutor` with deadlines, a byte count, and errors that quote no data."""
+"""One connection to an engine: TFF's `RemoteExecutor` with deadlines, a byte count, and errors that quote no data."""
 
 import collections
 import threading
@@ -10,7 +10,6 @@ import grpc
 import tensorflow_federated as tff
 
 from program_logic import errors
-from program_logic.errors import SiteError
 
 RemoteValue = Any  # TFF does not export the class. The worker frees a value once this object has been dropped.
 
@@ -19,36 +18,29 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.use_local_subchannel_pool", 1),  # A new channel must be a new connection, to get a new engine.
     ("grpc.enable_http_proxy", 0),
+    ("grpc.default_authority", "localhost"),
 )
 _Status = grpc.StatusCode
 
 
-class SiteDown(SiteError):
-    """A site died, hangs or cannot be reached: trying again may help."""
-
-
-class ComputationFailed(SiteError):
-    """A site's engine refused or failed a computation."""
+class ComputationFailed(errors.SiteError):
+    """An engine refused or failed a computation. Its own words are left out, since they may quote data."""
 
 
 @attrs.frozen
 class Endpoint:
-    """Where a site's worker is, and how to talk to it.
+    """Where an engine is, and how to speak of it.
 
     Attributes:
       site: The name that messages give it.
-      address: A gRPC target.
+      address: From `relay.serving_in_background`.
       deadline_seconds: The longest that any one call may take.
-      credentials: For mutual TLS; None for a Unix socket.
-      host_name: What the worker's certificate must vouch for.
       advice: Where to learn why a computation failed.
     """
 
     site: str
     address: str
-    deadline_seconds: float
-    credentials: grpc.ChannelCredentials | None = None
-    host_name: str = "localhost"
+    deadline_seconds: float | None
     advice: str = "The worker's log has the cause"
 
 
@@ -68,7 +60,7 @@ class Connection:
         self._lock = threading.Lock()
         try:
             self._executor.set_cardinalities({tff.CLIENTS: 1})
-        except SiteError:
+        except errors.SiteError:
             self.close()
             raise
 
@@ -124,12 +116,7 @@ class _Channel:
 
     def __init__(self, endpoint: Endpoint, count_bytes: Callable[[int, int], None]):
         self._endpoint, self._count_bytes, self.broken = endpoint, count_bytes, False
-        options = [*_CHANNEL_OPTIONS, ("grpc.default_authority", endpoint.host_name)]
-        if endpoint.credentials is None:
-            self._channel = grpc.insecure_channel(endpoint.address, options)
-        else:
-            options.append(("grpc.ssl_target_name_override", endpoint.host_name))
-            self._channel = grpc.secure_channel(endpoint.address, endpoint.credentials, options)
+        self._channel = grpc.insecure_channel(endpoint.address, _CHANNEL_OPTIONS)
         self._dropped: collections.deque = collections.deque()
 
     def subscribe(self, callback: Callable, try_to_connect: bool) -> None:
@@ -144,6 +131,8 @@ class _Channel:
                 reply = send(message, timeout=self._endpoint.deadline_seconds)
             except grpc.RpcError as error:
                 failure = self._explain(error.code(), error.details() or "")
+            except ValueError:  # Another thread has closed the channel.
+                failure = self._explain(_Status.CANCELLED, "")
             else:
                 self._count_bytes(len(message), len(reply))
                 return response_deserializer(reply)
@@ -172,25 +161,19 @@ class _Channel:
 
     def _explain(self, status: grpc.StatusCode, details: str) -> errors.UserError:
         """Our own words for a failure. Of the engine's, only a fault that the decoder marked is passed on."""
-        site, address = self._endpoint.site, self._endpoint.address
+        site = self._endpoint.site
         if fault := errors.data_error_in(details):
             return fault
-        if status == _Status.UNAVAILABLE and ("SSL_ERROR_SSL" in details or "Peer name" in details):
-            return SiteError(
-                f"the worker at {address} has no valid certificate for site {site}: it is another site's, from another"
-                " authority, or out of date. Check `workers`, and `tls_dir` at both ends."
-            )
         if status == _Status.DEADLINE_EXCEEDED:
             cause = f"did not answer within {self._endpoint.deadline_seconds:g} s (`worker_deadline`)"
         elif status == _Status.FAILED_PRECONDITION and "xecutor" in details:  # gRPC reconnected, to a new engine.
             cause = "was restarted"
         elif status in (_Status.UNAVAILABLE, _Status.CANCELLED):
-            refused = ", or refused this coordinator's certificate" if self._endpoint.credentials else ""
-            cause = f"is down or out of reach{refused}"
+            cause = "is down"
         else:
             return ComputationFailed(
                 f"a computation failed at site {site} ({status.name}). {self._endpoint.advice}, which is not shown"
                 " here because it may quote data."
             )
         self.broken = True
-        return SiteDown(f"site {site} at {address} {cause}")
+        return errors.SiteDown(f"the engine of site {site} {cause}")

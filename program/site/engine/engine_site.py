@@ -1,0 +1,48 @@
+"""A site whose graphs run on the engine, while its files are read and cached in this process."""
+
+import collections
+
+import numpy as np
+
+from program.runtimes.in_process import client_cache, loading
+from program.runtimes.values import Value
+from program.site.engine.runner import EngineRunner
+from program_logic.data import packing
+
+_COHORTS_KEPT = 2  # Where every round takes every client, these are the training and the test clients.
+
+
+class EngineSite(loading.LoadingSite):
+    """Hands each cohort to the engine, which keeps the latest, so that a cohort that recurs is not copied again."""
+
+    runner: EngineRunner
+
+    def __init__(self, runner: EngineRunner, client_files: loading.ClientFiles) -> None:
+        super().__init__(runner, client_files)
+        self._kept: collections.OrderedDict[tuple, Value] = collections.OrderedDict()
+
+    def cohort(self, load: loading.Load, spare: client_cache.ClientBuffer) -> Value:
+        return self.hand_over(load, super().cohort(load, spare))
+
+    def hand_over(self, load: loading.Load, cohort: packing.Clients) -> Value:
+        """`cohort` as a value on the engine."""
+        assert load.pack
+        short = cohort._replace(shifts=np.zeros_like(cohort.shifts))[: packing.FIRST_LONG_FIELD]
+        key = self.runner.connection, id(load.pack), *(tuple(field.ravel().tolist()) for field in short)
+        if key not in self._kept:
+            while len(self._kept) >= _COHORTS_KEPT:
+                self._kept.popitem(last=False)
+            self._kept[key] = self.runner.hold((*short, *_without_gaps(cohort)), load.pack.type_signature.result)
+        self._kept.move_to_end(key)
+        return self._kept[key]
+
+
+def _without_gaps(cohort: packing.Clients) -> list[np.ndarray]:
+    """The clients' own parts of the cache's long arrays."""
+    sizes = cohort.headers[:, : packing.DIGEST]
+    stops = sizes.cumsum(axis=0) + cohort.shifts
+    spans = [list(map(slice, *ends)) for ends in zip((stops - sizes).T.tolist(), stops.T.tolist(), strict=True)]
+    return [
+        np.concatenate([array[:0], *(array[span] for span in spans[count])])
+        for array, count in zip(cohort[packing.FIRST_LONG_FIELD :], packing.COUNTED_BY, strict=True)
+    ]
