@@ -50,15 +50,20 @@ def write_plan(plan: Plan) -> None:
 
 def _build(plan: Plan) -> dict[str, bytes]:
     rounds, bound = job.Rounds(plan.total_rounds, plan.seed), plan.secure_sum_bound if plan.secure_sum else None
-    asked = job.Job(plan.reading, plan.model, plan.tuning, rounds, secure_sum_bound=bound).with_files()
+    if plan.model.validation_fraction:
+        raise errors.UserError("A plan is one round, and so takes no `validation_fraction`.")
+    # A platform chooses its own cohorts and validates nothing, so its clients train one model by local epochs.
+    model = attrs.evolve(plan.model, model="linear") if plan.model.model == "auto" else plan.model
+    tuning = attrs.evolve(plan.tuning, client_epochs=plan.tuning.client_epochs or 1)
+    asked = job.Job(plan.reading, model, tuning, rounds, secure_sum_bound=bound).with_files()
     with open_runtime(settings.Runtime()) as runtime:
         source = runtime.source(runtime.list_clients(plan.train_data))
 
         from program_logic import processes
         from program_logic.computations import forms
 
-        completed, weights = asyncio.run(processes.complete_job(asked, source))
-        process = processes.build_processes(completed, weights, use_xla=False).training
+        completed, start = asyncio.run(processes.complete_job(asked, source))
+        process = processes.build_processes(completed, start, use_xla=False).training
         files = forms.serialise_plan(process, process.initialize())
     return {**files, "recipe.json": json.dumps(completed.to_json()["recipe"], indent=2).encode()}
 

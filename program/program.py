@@ -21,15 +21,18 @@ log = logging.getLogger("fedlight")
 def run(settings: Settings) -> OutputFolder:
     """Trains, resumes, or finds the run finished. Returns the folder that holds the result."""
     settings = attrs.evolve(settings, job=settings.job.with_files())
-    total_rounds, data = settings.job.rounds.total_rounds, settings.data
+    data = settings.data
     with open_folder(settings.output_dir) as folder, open_runtime(settings.runtime) as runtime:
+        if folder.saved_record:
+            settings = attrs.evolve(settings, job=settings.job.with_defaults_of(folder.saved_record.facts))
         named = (data.train_data, data.test_data) if data.train_data else demo.write_digits(folder.path / ".digits")
         train, test = map(runtime.list_clients, named)
         record = RunRecord(settings.job.identity(), population(train), population(test))
-        saved_job = folder.saved_facts(record, total_rounds)
-        if not folder.is_finished(total_rounds):
+        saved_job = folder.saved_facts(record, settings.job.rounds.total_rounds)
+        if not folder.is_finished(settings.job.rounds.total_rounds):
             if saved_job:
                 settings = attrs.evolve(settings, job=settings.job.completed_as(saved_job))
+                record = attrs.evolve(record, facts=saved_job)
             _run_to_end(_train(settings, folder, runtime, record, train, test), runtime.context)
     return folder
 
@@ -54,18 +57,19 @@ async def _train(
     if job.privacy.dp_epsilon and job.privacy.dp_delta:
         budget = accounting.Budget(job.privacy.dp_epsilon, job.privacy.dp_delta)
         spending = ledger.open_ledger(folder.checkpoints / "privacy", resuming=folder.saved_round is not None)
-        private_run = PrivateRun(train_data_source, budget, spending, job.rounds.total_rounds)
+        private_run = PrivateRun(train_data_source, budget, spending, job.total_rounds)
         if {(c.site, os.path.abspath(c.path)) for c in train} & {(c.site, os.path.abspath(c.path)) for c in test}:
             log.warning("Warning: some training files are test files too. Test metrics are exact, and give those away.")
 
     # The first pass completes a new job. A resumed one is complete, and its weights are in the checkpoint.
-    initial_weights = None
+    start = processes.Start(client_sizes=record.facts.get("client_sizes"))
     if job.hyperparameters is None:
-        job, initial_weights = await processes.complete_job(job, train_data_source, test_data_source, private_run)
+        job, start = await processes.complete_job(job, train_data_source, test_data_source, private_run)
     assert job.hyperparameters
 
     # The processes, and the rules for each attempt at a round.
-    built = processes.build_processes(job, initial_weights)
+    built = processes.build_processes(job, start)
+    validator, train_data_source = built.validator(train_data_source), built.cohorts(train_data_source)
     own_rule = settings.retries.should_discard_round
     should_discard_round = training_rounds.discard_rule(user_code.load_function(own_rule) if own_rule else None)
     begin_attempt = None
@@ -79,7 +83,7 @@ async def _train(
         folder.checkpoints,
         outputs.keep_checkpoints,
         outputs.keep_every_k,
-        attrs.evolve(record, facts=job.to_json()).to_bytes(),
+        attrs.evolve(record, facts=job.to_json() | {"client_sizes": start.client_sizes}).to_bytes(),
     )
 
     # The release managers.
@@ -100,12 +104,13 @@ async def _train(
             command=["python", "-m", "program.main", *flags.words(settings)],
         ),
     )
-    with managers.metrics_managers(folder, job.rounds.total_rounds, job.private) as (train_metrics, test_metrics):
+    with managers.metrics_managers(folder, job.total_rounds, job.private) as by_round:
+        train_metrics, validation_metrics, test_metrics = by_round
         await training.train_model(
             train_process=built.training,
             train_data_source=train_data_source,
             train_per_round_clients=job.hyperparameters.clients_per_round,
-            train_total_rounds=job.rounds.total_rounds,
+            train_total_rounds=job.total_rounds,
             begin_attempt=begin_attempt,
             should_discard_round=should_discard_round,
             max_round_retries=settings.retries.max_round_retries,
@@ -115,6 +120,8 @@ async def _train(
             model_output_manager=model_output_manager,
             release_every_n_rounds=outputs.release_every_n_rounds,
             train_metrics_manager=train_metrics,
+            validator=validator,
+            validation_metrics_manager=validation_metrics,
             evaluate=test_data_source and built.evaluator(test_data_source),
             evaluation_metrics_manager=test_metrics,
             evaluation_periodicity=outputs.evaluate_every_n_rounds,

@@ -1,4 +1,4 @@
-"""The settings that a user leaves open, chosen from a population's summary by one rule for all data."""
+"""A run's settings with nothing left open, and the rule that fills them in for training by local epochs."""
 
 import math
 from typing import Any
@@ -8,12 +8,13 @@ import numpy as np
 
 from program_logic.computations import client_update, server_update
 from program_logic.computations.first_pass import summaries
-from program_logic.job import Tuning
+from program_logic.computations.row_sampling import RowSampling
+from program_logic.computations.validation import ValidationSettings
+from program_logic.job import DEFAULT_ROUNDS, PLAIN_OPTIMIZERS, Tuning
 from program_logic.models import model as model_lib
 
 _ROWS_A_ROUND = 4096  # A default cohort holds about this many, so that a round's update is not mostly noise.
 _FULL_RATE_BATCHES = 1.0
-_PLAIN_OPTIMIZERS = ("sgd", "sgdm")
 
 
 @attrs.frozen
@@ -27,16 +28,41 @@ class Hyperparameters:
     server_schedule: str
     server_learning_rate: float = attrs.field(converter=float)
     server_epsilon: float = 1e-3
+    warmup_rounds: int = 0
+    adjustments: tuple[server_update.Adjustment, ...] = ()
+    validation: ValidationSettings | None = None
+    default_rounds: int = DEFAULT_ROUNDS  # Where the user names no `total_rounds`.
 
-    def server(self, total_rounds: int) -> server_update.ServerSettings:
+    def server(self, total_rounds: int, whitening: np.ndarray | None = None) -> server_update.ServerSettings:
         optimizer = server_update.OPTIMIZERS[self.server_optimizer](self.server_learning_rate, self.server_epsilon)
-        return server_update.ServerSettings(optimizer, total_rounds if self.server_schedule == "cosine" else None)
+        horizon = total_rounds if self.server_schedule == "cosine" else None
+        return server_update.ServerSettings(optimizer, horizon, self.warmup_rounds, self.adjustments, whitening)
+
+    def rates(self) -> dict[str, float]:
+        """The rates in use, by name, for people to read."""
+        found = {"server": self.server_learning_rate}
+        if self.client.sampling is None:
+            found |= {"client": self.client.learning_rate, "l2": self.client.l2}
+        for each in self.adjustments[:1] if self.spec.table_rows else ():
+            found["sparse_columns"] = self.server_learning_rate * each.step_scale
+        for each in self.adjustments:
+            found |= {"dense_columns": self.server_learning_rate * each.step_scale} if each.whiten else {}
+            found |= {"hidden_layers": each.orthogonal_step} if each.orthogonal_step else {}
+            found |= {"l2": each.l2} if each.l2 else {}
+        return {name: float(f"{rate:.3g}") for name, rate in found.items()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Hyperparameters":
+        """The inverse of `attrs.asdict`. A field that `stored` lacks takes its default."""
+
+        def with_sampling(kind: Any, fields: dict[str, Any]) -> Any:
+            return kind(**fields | {"sampling": fields.get("sampling") and RowSampling(**fields["sampling"])})
+
         parts: dict[str, Any] = {
             "spec": model_lib.ModelSpec(**stored["spec"]),
-            "client": client_update.ClientSettings(**stored["client"]),
+            "client": with_sampling(client_update.ClientSettings, stored["client"]),
+            "adjustments": tuple(server_update.Adjustment(**each) for each in stored.get("adjustments", ())),
+            "validation": stored.get("validation") and with_sampling(ValidationSettings, stored["validation"]),
         }
         return cls(**stored | parts)
 
@@ -47,11 +73,11 @@ def choose_recipe(summary: summaries.PopulationSummary, tuning: Tuning | None = 
     # Half a row's worth of penalty against the sum of all rows' losses.
     l2 = 0.5 / max(summary.rows, 1) if tuning.l2 is None else tuning.l2
     # Only an adaptive server makes up for clients that go a short way.
-    adaptive = tuning.server_optimizer not in _PLAIN_OPTIMIZERS
+    adaptive = tuning.server_optimizer not in PLAIN_OPTIMIZERS
     rate = tuning.client_learning_rate or min(_client_rate(summary), 0.5 / (l2 + tuning.proximal_strength or 1e-9))
     client = client_update.ClientSettings(
         learning_rate=rate,
-        epochs=tuning.client_epochs,
+        epochs=tuning.client_epochs or 1,
         batch_size=tuning.client_batch_size or (128 if spec.task == "ranking" else 32),
         l2=l2,
         proximal_strength=tuning.proximal_strength,
@@ -93,7 +119,7 @@ def _client_rate(summary: summaries.PopulationSummary) -> float:
 
 
 def _server_rate(summary: summaries.PopulationSummary, optimizer: str) -> float:
-    if optimizer in _PLAIN_OPTIMIZERS:
+    if optimizer in PLAIN_OPTIMIZERS:
         return 1.0
     rate = 0.8 if summary.spec.architecture == "linear" else 0.08
     if summary.warm:  # An adaptive optimizer's first step is as long as its rate, however good the model is.

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 # These decide only when a run stops or goes on, and a user needs to change them to get past a stop.
 _FREE = ("total_rounds", "on_bad_client", "on_mismatch")
+DEFAULT_ROUNDS = 200
+PLAIN_OPTIMIZERS = ("sgd", "sgdm")  # Their steps are as long as the update, where the others' adapt.
+# The defaults that held for checkpoints of format 1, which hold no job.
+_FIRST_DEFAULTS = {"model": "linear", "feature_scaling": "max_abs", "client_epochs": 1}
 SERVER_OPTIMIZERS = ("adam", "sgd", "sgdm", "adamw", "adagrad", "yogi", "rmsprop", "adafactor")
 
 
@@ -55,22 +59,33 @@ class Model:
     )
     labels: str | None = options.text(None, "The labels, with commas between. By default, those found.")
     model: str = options.text(
-        "linear", "linear, mlp, or FILE.py:FN where FN(hidden_units, outputs) gives a Keras head."
+        "auto", "auto, linear, mlp, or FILE.py:FN where FN(hidden_units, outputs) gives a Keras head."
     )
-    hidden_units: int = options.integer(64, "The width of the first layer, unless the model is linear.", most=2**14)
+    hidden_units: int = options.integer(64, "The width of the first layer, for mlp and Keras heads.", most=2**14)
     loss: str = options.choice(["auto", "logistic", "hinge", "squared_hinge"], "auto is logistic, or squared error.")
-    feature_scaling: str = options.choice(["max_abs", "none"], "Whether large features are brought down to 1.")
+    feature_scaling: str = options.choice(
+        ["robust", "max_abs", "none"],
+        "robust centres and scales by quantiles; max_abs brings large features down to 1.",
+    )
+    validation_fraction: float | None = options.number(
+        None,
+        "The share of each client's rows that chooses the model. By default 0.1 for auto, and otherwise 0.",
+        zero=True,
+        below=1,
+    )
     warm_start: str | None = options.path("Begin a new run from this released model.")
 
     def __attrs_post_init__(self) -> None:
         if self.architecture == "custom" and ":" not in self.model:
-            raise errors.UserError(f"`model` must be linear, mlp or FILE.py:FN, not {self.model!r}.")
+            raise errors.UserError(f"`model` must be auto, linear, mlp or FILE.py:FN, not {self.model!r}.")
+        if self.model == "auto" and self.validation_fraction == 0:
+            raise errors.UserError("`model=auto` chooses by validation rows. Name a model to train on all rows.")
         if self.label_values is not None and self.task in ("regression", "ranking"):
             raise errors.UserError(f"`labels` lists classes, and `task={self.task}` has none.")
 
     @property
     def architecture(self) -> str:
-        return self.model if self.model in ("linear", "mlp") else "custom"
+        return self.model if self.model in ("auto", "linear", "mlp") else "custom"
 
     @property
     def label_values(self) -> tuple[float, ...] | None:
@@ -89,23 +104,37 @@ class Model:
 class Tuning:
     """How the clients and the server train. None leaves a setting to `defaults.choose_recipe`."""
 
-    clients_per_round: int | None = options.integer(None, "By default 50, or more where clients are small.")
-    client_epochs: int = options.integer(1, "Passes over its rows that a client makes in a round.", most=10_000)
-    client_batch_size: int | None = options.integer(None, "By default 32, and 128 for ranking.", most=2**20)
-    client_learning_rate: float | None = options.number(None, "By default, from the rows' norms.")
-    l2: float | None = options.number(None, "The L2 penalty on the mean loss. By default 0.5 / rows.", zero=True)
+    clients_per_round: int | None = options.integer(None, "By default 128 or more, and with local epochs 50 or more.")
+    client_epochs: int | None = options.integer(
+        None, "Local passes over its rows in a round. By default a client sends one gradient.", most=10_000
+    )
+    client_batch_size: int | None = options.integer(
+        None, "For local epochs. By default 32, and 128 for ranking.", most=2**20
+    )
+    client_learning_rate: float | None = options.number(None, "For local epochs. By default, from the rows' norms.")
+    l2: float | None = options.number(
+        None, "The L2 penalty on the mean loss. By default 1 / rows, or half that with local epochs.", zero=True
+    )
     proximal_strength: float = options.number(0.0, "FedProx's pull toward the round's starting model.", zero=True)
     shuffle: bool = options.switch(True, "Shuffle each client's rows in every epoch. --noshuffle keeps file order.")
     server_optimizer: str = options.choice(SERVER_OPTIMIZERS, "What applies the mean update.")
     server_learning_rate: float | None = options.number(None, "By default, from the optimizer and the model.")
     server_schedule: str = options.choice(["cosine", "constant"], "How the server's rate changes over the run.")
 
+    @property
+    def local_epochs(self) -> bool:
+        """Whether clients run epochs of SGD, as in FedAvg. Any setting that belongs to those asks for them."""
+        given = self.client_epochs, self.client_batch_size, self.client_learning_rate, self.proximal_strength
+        return any(given) or not self.shuffle or self.server_optimizer in PLAIN_OPTIMIZERS
+
 
 @attrs.frozen
 class Rounds:
     """How many rounds there are, and how their updates travel."""
 
-    total_rounds: int = options.integer(200, "Raise it to train a finished run further.")
+    total_rounds: int | None = options.integer(
+        None, "By default 200, or with validation until that stops improving. Raise it to train further."
+    )
     seed: int = options.integer(0, "Fixes cohorts, shuffles and initial weights.", 0, 2**63 - 1)
     update_dtype: str = options.choice(["float32", "bfloat16"], "How sites send their sums.")
 
@@ -147,8 +176,15 @@ class Job:
     released: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
 
     def __attrs_post_init__(self) -> None:
+        if self.private and self.model.validation_fraction:
+            raise errors.UserError("A private run takes no `validation_fraction`: its budget goes to training.")
         if self.private and self.rounds.update_dtype != "float32":
             raise errors.UserError("A private run needs `update_dtype=float32`: rounding would break the clip's bound.")
+
+    @property
+    def total_rounds(self) -> int:
+        """The most rounds that are run."""
+        return self.rounds.total_rounds or getattr(self.hyperparameters, "default_rounds", DEFAULT_ROUNDS)
 
     @property
     def private(self) -> bool:
@@ -199,6 +235,16 @@ class Job:
         files = {name: text.encode("latin-1") for name, text in stored["files"].items()}
         job = attrs.evolve(options.build(cls, stored["settings"]), secure_sum_bound=stored["secure_sum_bound"])
         return attrs.evolve(job, files=files, released=stored.get("released")).completed_as(stored)
+
+    def with_defaults_of(self, stored: Mapping[str, Any]) -> "Job":
+        """This job with the defaults that held when `stored`, the JSON of an earlier one, was begun."""
+        if "format" in stored:
+            return self
+        values, fields = options.values(self), options.fields(Job)
+        older = options.build(
+            Job, values | {name: old for name, old in _FIRST_DEFAULTS.items() if values[name] == fields[name].default}
+        )
+        return attrs.evolve(self, model=older.model, tuning=older.tuning)
 
     def completed_as(self, stored: Mapping[str, Any]) -> "Job":
         """This job with what the first pass found for `stored`, the JSON of an earlier one."""

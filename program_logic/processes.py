@@ -2,28 +2,52 @@
 
 import copy
 import functools
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 import tensorflow_federated as tff
 
-from program_logic import defaults, user_code, warm_start
-from program_logic.computations import clients, evaluation, fed_avg, steps
+from program_logic import user_code, warm_start
+from program_logic.automl import design as design_lib
+from program_logic.automl import rates, selection
+from program_logic.computations import clients, evaluation, fed_avg, steps, validation
 from program_logic.computations.aggregation import averaging, private_steps, rounding_steps
-from program_logic.computations.first_pass import columns, summaries
+from program_logic.computations.first_pass import moments as moments_lib
+from program_logic.computations.first_pass import summaries
 from program_logic.data.features import features as features_lib
 from program_logic.data.source import SvmlightDataSource
 from program_logic.job import Job, Reading
 from program_logic.models import model as model_lib
 from program_logic.privacy.run import PrivateRun
 
-steps.named(columns.count_buckets)
+log = logging.getLogger("fedlight")
+
+_VALIDATION_FRACTION = 0.1
+_LEAST_VALIDATION_ROWS = 20  # Fewer cannot tell candidates apart, and `model=auto` is then the linear model.
+
+
+class Start(NamedTuple):
+    """What the first pass found that stays with the coordinator.
+
+    Attributes:
+      weights: Before round 1.
+      whitening: See `ServerSettings`.
+      client_sizes: For `SvmlightDataSource`, if cohorts are drawn by size. Resuming needs these again.
+    """
+
+    weights: model_lib.Weights | None = None
+    whitening: np.ndarray | None = None
+    client_sizes: list[int] | None = None
 
 
 class Processes:
     """What a job computes. Each part is built on first use, and all but `loader` need a completed job."""
 
-    def __init__(self, job: Job, initial_weights: model_lib.Weights | None, use_xla: bool | None) -> None:
-        self.job, self._initial_weights, self._use_xla = job, initial_weights, use_xla
+    def __init__(self, job: Job, start: Start | None, use_xla: bool | None) -> None:
+        self.job, self._start, self._use_xla = job, start or Start(), use_xla
         self.steps: dict[tuple, tff.Computation] = {}  # What each `steps.builder` has built for this job.
 
     @functools.cached_property
@@ -52,8 +76,8 @@ class Processes:
         process = fed_avg.build_fed_avg(
             model,
             chosen.client,
-            chosen.server(job.rounds.total_rounds),
-            initial_weights=self._initial_weights or model.initial_weights(spread=0),
+            chosen.server(job.total_rounds, self._start.whitening),
+            initial_weights=self._start.weights or model.initial_weights(spread=0),
             loader=self.loader,
             averaging=averaging.Averaging(*_aggregation_steps(job, chosen.clients_per_round)),
             seed=job.rounds.seed,
@@ -62,6 +86,43 @@ class Processes:
         )
         steps.label(process.next, self, "round")
         return process
+
+    def validator(self, source: SvmlightDataSource) -> selection.Validator | None:
+        """Chooses the model by the rows that the clients of `source` hold out, if the job does that."""
+        assert self.job.hyperparameters
+        if (settings := self.job.hyperparameters.validation) is None:
+            return None
+        source = SvmlightDataSource(source.clients, source.seed, source.sites, self._start.client_sizes)
+        cohort = source.draw(np.random.default_rng(0), settings.clients)
+        return selection.Validator(
+            self.model,
+            lambda *arguments: _build_validation(self.loader)(*arguments, source.arrange(cohort)),
+            warm=self.job.model.warm_start is not None,
+            stops_early=self.job.rounds.total_rounds is None,
+        )
+
+    def cohorts(self, source: SvmlightDataSource) -> SvmlightDataSource:
+        """`source`, drawing its clients as the rounds expect."""
+        assert self.job.hyperparameters
+        sampling = self.job.hyperparameters.client.sampling
+        sizes = self._start.client_sizes if sampling and sampling.by_size else None
+        return SvmlightDataSource(source.clients, source.seed, source.sites, sizes) if sizes else source
+
+    def explain_model(self, validation: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Logs what was chosen and why, and returns that with the rates, as JSON values. See `Validator.describe`."""
+        job, architecture = self.job, self.model.spec.architecture
+        assert job.hyperparameters
+        if job.model.model != "auto":
+            why = "as asked"
+        elif job.model.warm_start:
+            why = "as in the warm start"
+        else:
+            why = "as it needs the least privacy noise" if job.private else "as the rows are too few to choose by"
+        found = {"reason": f"The {architecture} model is trained on all rows, {why}, and its last round is released."}
+        found |= validation or {}
+        rates = job.hyperparameters.rates()
+        log.info("%s Rates: %s.", found["reason"], ", ".join(f"{name} {rate:g}" for name, rate in rates.items()))
+        return {"architecture": architecture, **found, "rates": rates}
 
     def evaluator(self, source: SvmlightDataSource) -> evaluation.Evaluator:
         """Scores weights on the clients of `source`."""
@@ -74,23 +135,29 @@ def _build_round(loader: clients.ClientLoader) -> tff.Computation:
     return loader.processes.training.next
 
 
-def build_processes(
-    job: Job, initial_weights: model_lib.Weights | None = None, use_xla: bool | None = None
-) -> Processes:
+@steps.builder("validation", kind="training")
+def _build_validation(loader: clients.ClientLoader) -> tff.Computation:
+    job = loader.processes.job
+    return validation.build_validation(
+        loader.processes.model, job.hyperparameters.validation, loader, job.reading.skip_bad_clients
+    )
+
+
+def build_processes(job: Job, start: Start | None = None, use_xla: bool | None = None) -> Processes:
     """The computations of `job`. Building them runs the Python files in `job.paths`.
 
     Args:
       job: From `complete_job`, or from `Job.from_json`.
-      initial_weights: From `complete_job`. Leave them out where the weights come from a checkpoint or a coordinator.
+      start: From `complete_job`. Leave it out where the weights come from a checkpoint or a coordinator.
       use_xla: Whether to compile the round. By default, if the current context can.
     """
-    return Processes(job, initial_weights, use_xla)
+    return Processes(job, start, use_xla)
 
 
 async def complete_job(
     job: Job, train: SvmlightDataSource, test: SvmlightDataSource | None = None, private_run: PrivateRun | None = None
-) -> tuple[Job, model_lib.Weights]:
-    """Makes the first pass in the current context, and returns the completed job and the weights to start from.
+) -> tuple[Job, Start]:
+    """Makes the first pass in the current context, and returns the completed job and what a new run starts from.
 
     Args:
       job: What the user asked for.
@@ -111,18 +178,38 @@ async def complete_job(
     warm = warm_start.WarmStart(asked.warm_start, loader.features) if asked.warm_start else None
     declared = warm.declare(declared) if warm else declared
     if private_run:
+        if declared.architecture == "auto" and not warm:  # Its noise grows with the weights, and choosing costs budget.
+            declared = attrs.evolve(declared, architecture="linear")
         summary = await private_run.survey(loader, declared)
     else:
         summary = await summaries.survey(train, loader, declared, skip, ignore)
-    summary = warm.widen(summary) if warm else summary
+    too_few = asked.validation_fraction is None and summary.rows * _VALIDATION_FRACTION < _LEAST_VALIDATION_ROWS
+    if declared.architecture == "auto" and too_few and not warm:
+        summary = attrs.evolve(summary, spec=attrs.evolve(summary.spec, architecture="linear"))
+    design = design_lib.design_model(summary, declared.feature_scaling)
+    design = warm.adopt(design) if warm else design
     if test:
-        await summaries.check_test_clients(test, loader, summary.spec, skip, ignore)
-    weights = defaults.initial_weights(_model(job, summary.spec, loader), summary, job.rounds.seed)
+        await summaries.check_test_clients(test, loader, design.summary.spec, skip, ignore)
+    model = _model(job, design.summary.spec, loader)
+    weights = design.initial_weights(model, job.rounds.seed)
+    weights = warm.carry_over(weights) if warm else weights
     if private_run:
-        chosen, noise = private_run.choose(summary, job.tuning, job.privacy.dp_clip)
-    else:
-        chosen, noise = defaults.choose_recipe(summary, job.tuning), None
-    return attrs.evolve(job, hyperparameters=chosen, noise=noise), warm.carry_over(weights) if warm else weights
+        chosen, noise = private_run.choose(design.summary, job.tuning, job.privacy.dp_clip)
+        return attrs.evolve(job, hyperparameters=chosen, noise=noise), Start(weights)
+
+    held_out = asked.validation_fraction or _VALIDATION_FRACTION * (asked.model == "auto" and not too_few)
+    chosen, whitening = rates.choose_rates(design, model, job.tuning, held_out, len(train.clients)), None
+    if held_out or warm:  # A warm start that holds nothing out is compared with on rows that are also trained on.
+        chosen = rates.with_validation(
+            chosen, design, model, held_out or (1 if too_few else _VALIDATION_FRACTION), len(train.clients)
+        )
+    if chosen.client.sampling and model.spec.architecture in ("auto", "linear"):
+        moments = await moments_lib.collect_moments(train, loader, model, weights, summary.rows)
+        whitening = design_lib.whitening(moments, chosen.adjustments[0].l2)
+        shares = moments.label_weights / (summary.weight or summary.rows)
+        weights = weights if warm else design_lib.with_prior(model, weights, shares)
+    sizes = None if summary.client_sizes is None else summary.client_sizes.tolist()
+    return attrs.evolve(job, hyperparameters=chosen), Start(weights, whitening, sizes)
 
 
 def _aggregation_steps(job: Job, clients_per_round: int) -> list[averaging.Step]:

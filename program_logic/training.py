@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import tensorflow_federated as tff
@@ -11,6 +11,9 @@ import tensorflow_federated as tff
 from program_logic import errors
 from program_logic.training_checkpoints import Checkpointer, ProgramState, bookmark, reopen
 from program_logic.training_rounds import BeginAttempt, DiscardRule, RoundRunner, materialize, unsound_round
+
+if TYPE_CHECKING:
+    from program_logic.automl.selection import Validator
 
 FINAL_MODEL_KEY = "final"
 
@@ -33,6 +36,7 @@ class TrainingResult(NamedTuple):
     round_number: int
     weights: Any
     evaluation: Mapping[str, Any] | None
+    validation: Mapping[str, Any] | None = None  # From `Validator.describe`.
 
 
 async def train_model(
@@ -51,6 +55,8 @@ async def train_model(
     model_output_manager: tff.program.ReleaseManager,
     release_every_n_rounds: int = 0,
     train_metrics_manager: tff.program.ReleaseManager | None = None,
+    validator: "Validator | None" = None,
+    validation_metrics_manager: tff.program.ReleaseManager | None = None,
     evaluate: Evaluate | None = None,
     evaluation_metrics_manager: tff.program.ReleaseManager | None = None,
     evaluation_manager: tff.learning.programs.EvaluationManager | None = None,
@@ -80,6 +86,9 @@ async def train_model(
       model_output_manager: Gets the model's weights and no other state, under the keys "round_N" and "final".
       release_every_n_rounds: How often "round_N" is released; 0 for never.
       train_metrics_manager: Gets a flat dict by round: the leaves of `M`, then `retries` and `seconds`.
+      validator: Scores held-out rows as training goes. It decides which weights are evaluated and released, in place
+        of the last round's, and may end the run before `train_total_rounds`.
+      validation_metrics_manager: Gets its losses by round.
       evaluate: `async (weights) -> metrics`.
       evaluation_metrics_manager: Gets the results of `evaluate` by round.
       evaluation_manager: A stock manager, to use beside `evaluate` or in its place. Training waits for it.
@@ -93,26 +102,36 @@ async def train_model(
     """
     tff.program.check_in_federated_context()
     runner = RoundRunner(train_process, train_per_round_clients, should_discard_round, max_round_retries, begin_attempt)
-    evaluator = _Evaluator(train_process, evaluate, evaluation_metrics_manager, evaluation_manager)
+    chooser = _Chooser(train_process, validator, validation_metrics_manager)
+    evaluator = _Evaluator(chooser, evaluate, evaluation_metrics_manager, evaluation_manager)
     iterator = train_data_source.iterator()
     state = await materialize(train_process.initialize() if initial_train_state is None else initial_train_state)
-    stop: StopTraining | None = None
+    done, stop = 0, None
 
-    async with Checkpointer(program_state_manager, (train_metrics_manager, evaluation_metrics_manager)) as checkpoints:
-        state, done, mark = await checkpoints.load_or_save(ProgramState(state, 0, bookmark(iterator)))
+    def now() -> ProgramState:
+        return ProgramState(state, done, bookmark(iterator), chooser.selection)
+
+    metrics_managers = train_metrics_manager, validation_metrics_manager, evaluation_metrics_manager
+    async with Checkpointer(program_state_manager, metrics_managers) as checkpoints:
+        await chooser.begin(state)
+        state, done, mark, chooser.selection = await checkpoints.load_or_save(now())
         iterator = reopen(iterator, mark)
         if done > train_total_rounds:
             raise errors.UserError(f"the run has already reached round {done}, and cannot end at {train_total_rounds}.")
         await evaluator.resume()
+        if done == 0 and validator and validator.warm:
+            await chooser.advance(state, 0)
+            await evaluator.evaluate(state, 0)
 
-        while done < train_total_rounds and not (should_stop and should_stop()):
+        while done < train_total_rounds and not chooser.is_done(done) and not (should_stop and should_stop()):
             # Bytes can be costly, so only a position is noted every round.
-            before = ProgramState(state, done, bookmark(iterator)) if hasattr(iterator, "position") else None
+            before = now() if hasattr(iterator, "position") else None
             try:
                 state, metrics = await runner.run(state, iterator, done + 1)
+                await chooser.advance(state, done + 1)
             except StopTraining as reason:
                 stop = reason
-                await checkpoints.save(before or ProgramState(state, done, bookmark(iterator)))
+                await checkpoints.save(before or now())
                 break
             except Exception:
                 if before:  # A lost site, say, need not cost the rounds since the last checkpoint.
@@ -124,20 +143,22 @@ async def train_model(
             if _is_due(done, evaluation_periodicity):
                 await evaluator.evaluate(state, done)
             if _is_due(done, release_every_n_rounds):
-                await model_output_manager.release(await _weights(train_process, state), key=f"round_{done}")
+                await model_output_manager.release(await chooser.weights(state, done), key=f"round_{done}")
             if _is_due(done, checkpoint_every_k_rounds):
-                await checkpoints.save(ProgramState(state, done, bookmark(iterator)))
+                await checkpoints.save(now())
             await checkpoints.check()
             await asyncio.sleep(0)  # A synchronous context never yields, and the task could not be cancelled.
 
-        await checkpoints.save(ProgramState(state, done, bookmark(iterator)))
+        await checkpoints.save(now())
         if should_stop and should_stop():
             raise TrainingInterrupted(done)
         await checkpoints.wait()
-        evaluation = await evaluator.evaluate(state, done)
+        validation = await chooser.finish(done)
+        result = TrainingResult(
+            done, await chooser.weights(state, done), await evaluator.evaluate(state, done), validation
+        )
         checkpoints.flush()
 
-    result = TrainingResult(done, await _weights(train_process, state), evaluation)
     await model_output_manager.release(result.weights, key=FINAL_MODEL_KEY)
     if result_manager is not None:
         await result_manager.release(result, key=done)
@@ -147,10 +168,64 @@ async def train_model(
 
 
 @attrs.define
+class _Chooser:
+    """Gives the weights to evaluate and release: the validator's choice, or without one the last round's.
+
+    Only the validator's own schedule moves `selection`, so how often models are released does not change the result.
+    """
+
+    process: tff.learning.templates.LearningProcess
+    validator: "Validator | None"
+    metrics_manager: tff.program.ReleaseManager | None
+    selection: Any = ()
+    _between: tuple[int, Any, Any] | None = None  # A round off that schedule, and what validating it gave.
+
+    async def begin(self, state: Any) -> None:
+        if self.validator:
+            self.selection = self.validator.initial_state(await _weights(self.process, state))
+
+    async def advance(self, state: Any, round_number: int) -> None:
+        if self.validator and round_number:
+            self.selection = self.validator.after_round(
+                self.selection, await _weights(self.process, state), round_number
+            )
+        if self.validator and self.validator.is_due(round_number):
+            self.selection, metrics = await self.validator.validate(self.selection, round_number)
+            await self._release(metrics, round_number)
+
+    def is_done(self, round_number: int) -> bool:
+        return self.validator is not None and self.validator.is_done(self.selection, round_number)
+
+    async def weights(self, state: Any, round_number: int) -> Any:
+        if self.validator is None:
+            return await _weights(self.process, state)
+        return self.validator.released((await self._validated(self.validator, round_number))[0])
+
+    async def finish(self, round_number: int) -> Mapping[str, Any] | None:
+        """Validates the last round, if that is still to do, and says what was chosen."""
+        if self.validator is None:
+            return None
+        selection, metrics = await self._validated(self.validator, round_number)
+        await self._release(metrics, round_number)
+        return self.validator.describe(selection, round_number)
+
+    async def _validated(self, validator: "Validator", round_number: int) -> tuple[Any, Any]:
+        if validator.is_due(round_number):
+            return self.selection, None
+        if self._between is None or self._between[0] != round_number:
+            self._between = round_number, *await validator.validate(self.selection, round_number)
+        return self._between[1:]
+
+    async def _release(self, metrics: Mapping[str, Any] | None, round_number: int) -> None:
+        if metrics and self.metrics_manager is not None:
+            await self.metrics_manager.release(metrics, key=round_number)
+
+
+@attrs.define
 class _Evaluator:
     """Evaluates a round's model and releases the metrics, at most once a round."""
 
-    process: tff.learning.templates.LearningProcess
+    chooser: _Chooser
     function: Evaluate | None
     metrics_manager: tff.program.ReleaseManager | None
     stock_manager: tff.learning.programs.EvaluationManager | None
@@ -166,7 +241,7 @@ class _Evaluator:
         if round_number == self._round_number or (self.function is None and self.stock_manager is None):
             return self._metrics
         self._round_number = round_number
-        weights = await _weights(self.process, state)
+        weights = await self.chooser.weights(state, round_number)
         if self.stock_manager is not None:
             await self.stock_manager.start_evaluation(round_number, int(time.time()), weights)
             await self.stock_manager.wait_for_evaluations_to_finish()

@@ -19,6 +19,7 @@ class ProgramState(NamedTuple):
     state: Any
     round_number: int
     data_iterator: np.int64 | bytes  # The iterator's `position` if it has one, or else its bytes.
+    selection: Any = ()  # The validator's state, if there is one.
 
 
 @runtime_checkable
@@ -70,7 +71,7 @@ class Checkpointer:
     async def load_or_save(self, initial: ProgramState) -> ProgramState:
         """The newest checkpoint; in a new run, `initial`, which is on the disk before anything is released."""
         loaded, _ = await self._manager.load_latest(initial)
-        current = initial if loaded is None else ProgramState(loaded[0], int(loaded[1]), loaded[2])
+        current = initial if loaded is None else ProgramState(loaded[0], int(loaded[1]), *loaded[2:])
         for manager in self._buffered:
             manager.rewind(current.round_number)
         if loaded is None:

@@ -6,14 +6,16 @@ import attrs
 import numpy as np
 
 from program_logic import errors
+from program_logic.automl import design as design_lib
 from program_logic.computations.first_pass import summaries
 from program_logic.data.features import features as features_lib
 from program_logic.models import model as model_lib
+from program_logic.models import scaling
 from program_logic.models.released import model_files
 
 
 class WarmStart:
-    """A released model. Its task, labels and architecture carry over; its table grows if the clients are wider."""
+    """A released model. Its task, labels, architecture and robust scaling carry over, and its table can grow."""
 
     def __init__(self, directory: str, features: features_lib.Features) -> None:
         self._directory = directory
@@ -30,7 +32,8 @@ class WarmStart:
             raise self._mismatch(f"`task={spec.task}`")
         if declared.labels is not None and set(declared.labels) != set(spec.labels):
             raise self._mismatch(f"the labels {summaries.show_labels(spec.labels)}")
-        if declared.architecture != spec.architecture:
+        # "auto" leaves the architecture open, but a Keras head has to be named to be built.
+        if declared.architecture not in (spec.architecture, "auto" if spec.architecture != "custom" else None):
             raise self._mismatch(f"`model={'FILE.py:FN' if spec.architecture == 'custom' else spec.architecture}`")
         loss = spec.loss if declared.loss == "auto" else declared.loss
         return attrs.evolve(
@@ -38,33 +41,60 @@ class WarmStart:
             task=spec.task,
             labels=spec.labels or None,
             loss=loss,
+            architecture=spec.architecture,
+            feature_scaling="robust" if self._keeps_scaling else declared.feature_scaling.replace("robust", "max_abs"),
             hidden_units=spec.hidden_units,
             outline=spec.outline,
         )
 
-    def widen(self, summary: summaries.PopulationSummary) -> summaries.PopulationSummary:
-        """`summary`, with room for the model's columns and with its scale of the target."""
-        old, width = self.spec, max(summary.spec.width, self.spec.width)
-        spec = attrs.evolve(summary.spec, width=width, target_mean=old.target_mean, target_scale=old.target_scale)
+    @property
+    def _keeps_scaling(self) -> bool:
+        """Whether the model's weights fit only its own scaling. Plain factors can be exchanged for others."""
+        return bool(self.spec.dense_columns) or self.spec.sparse_scaling != "factor" or bool(self.spec.candidates)
+
+    def adopt(self, design: design_lib.Design) -> design_lib.Design:
+        """The new clients' `design`, with the model's shape, its scale of the target, and room for its columns."""
+        summary, old = design.summary, self.spec
+        width = max(summary.spec.width, old.width)
         extra = (0, width - summary.spec.width)
+        used = None if summary.used is None else np.pad(summary.used, extra)
         scale = None if summary.scale is None else np.pad(summary.scale, extra, constant_values=1)
-        return attrs.evolve(
-            summary,
-            warm=True,
-            spec=spec,
-            scale=scale,
-            used=None if summary.used is None else np.pad(summary.used, extra),
+        spec = attrs.evolve(summary.spec, width=width, target_mean=old.target_mean, target_scale=old.target_scale)
+        if self._keeps_scaling:
+            spec = attrs.evolve(spec, candidates=old.candidates, numeric_columns=old.numeric_columns, ramps=old.ramps)
+            scale = self._grown_scale(summary, width)
+            kind = "clipped" if old.sparse_scaling == "unused" and scale.any() else old.sparse_scaling
+            spec = attrs.evolve(spec, dense_columns=old.dense_columns, sparse_scaling=kind, scaled=kind != "unused")
+        return design_lib.Design(
+            attrs.evolve(summary, warm=True, spec=spec, scale=scale, used=used), design.sparse_square
         )
 
+    def _grown_scale(self, summary: summaries.PopulationSummary, width: int) -> np.ndarray:
+        """The model's own factors, and new ones for the columns that it has not seen."""
+        own, scale = self._weights.non_trainable[0], np.zeros(width)
+        if columns := summary.columns:
+            is_text = self.spec.sparse_scaling == "tf_idf"
+            new = (
+                -scaling.idf(columns.frequency, summary.rows)
+                if is_text
+                else scaling.fit_sparse(columns.frequency, columns.size)
+            )
+            scale[: len(new)] = new
+        scale[: len(own)] = np.where(own != 0, own, scale[: len(own)])
+        scale[list(self.spec.dense_columns)] = 0
+        return scale
+
     def carry_over(self, fresh: model_lib.Weights) -> model_lib.Weights:
-        """Weights with the shapes and the scale of `fresh` that score every row as the released model does."""
+        """Weights with the shapes and the factors of `fresh` that score every row as the released model does."""
         (table, *dense), (old_scale, *frozen) = self._weights
         scale = fresh.non_trainable[0]
         if [w.shape for w in (*dense, *frozen)] != [w.shape for w in (*fresh.trainable[1:], *fresh.non_trainable[1:])]:
             raise self._mismatch("a head whose weights have other shapes")
-        ratio = (old_scale if len(old_scale) else 1) / (scale[: len(table)] if len(scale) else 1)
         grown = np.zeros_like(fresh.trainable[0])
-        grown[: len(table)] = table * np.reshape(ratio, (-1, 1))
+        grown[: len(table)] = table
+        if not self._keeps_scaling:
+            ratio = (old_scale if len(old_scale) else 1) / (scale[: len(table)] if len(scale) else 1)
+            grown[: len(table)] *= np.reshape(ratio, (-1, 1))
         return model_lib.Weights((grown, *dense), (scale, *frozen))
 
     def _mismatch(self, what: str) -> errors.UserError:

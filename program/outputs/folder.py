@@ -17,7 +17,7 @@ import attrs
 
 from program.outputs import checkpoint_files, console, durable
 from program.outputs.record import RunRecord, differences
-from program_logic import errors
+from program_logic import errors, job
 
 log = logging.getLogger("fedlight")
 
@@ -63,12 +63,12 @@ class OutputFolder:
         self.saved_round: int | None = None  # Of the newest good checkpoint when the folder was opened.
         self.saved_record: RunRecord | None = None
 
-    def saved_facts(self, record: RunRecord, total_rounds: int) -> Mapping[str, Any] | None:
+    def saved_facts(self, record: RunRecord, total_rounds: int | None) -> Mapping[str, Any] | None:
         """The facts of the run to resume, or None for a new run. Refuses a `record` that is of another run."""
         if self.saved_record is None or self.saved_round is None:
             return None
         found = differences(self.saved_record, record)
-        if total_rounds < self.saved_round:
+        if total_rounds is not None and total_rounds < self.saved_round:
             found.append(f"`total_rounds` is {total_rounds}, and the run has reached round {self.saved_round}")
         if found:
             raise errors.UserError(
@@ -77,13 +77,21 @@ class OutputFolder:
             )
         return self.saved_record.facts
 
-    def is_finished(self, total_rounds: int) -> bool:
-        """Whether the run has ended at `total_rounds`, and all that it released then is as it was written."""
+    def is_finished(self, total_rounds: int | None) -> bool:
+        """Whether the run has ended, and all that it released then is as it was written.
+
+        It must have ended at `total_rounds`. With None it may have stopped early, or have reached its default length.
+        """
         try:
             written = json.loads(self._checksums.read_bytes())
         except (FileNotFoundError, ValueError):
             return False
-        if not self.saved_round == written["round"] == total_rounds:
+        if self.saved_record is None or self.saved_round != written["round"]:
+            return False
+        if total_rounds is None:
+            usual = self.saved_record.facts["recipe"].get("default_rounds", job.DEFAULT_ROUNDS)
+            total_rounds = written["round"] if written.get("stopped_early") else usual
+        if written["round"] != total_rounds:
             return False
         changed = [name for name, checksum in written["files"].items() if _checksum(self.path / name) != checksum]
         if changed:
@@ -100,9 +108,13 @@ class OutputFolder:
         """Records the checksums of the final releases."""
         paths = sorted(path for pattern in _FINAL_RELEASES for path in self.path.glob(pattern))
         files = {str(path.relative_to(self.path)): _checksum(path) for path in paths}
-        durable.write_file(
-            self._checksums, json.dumps({"round": self.read_summary()["round"], "files": files}).encode()
-        )
+        summary = self.read_summary()
+        written = {
+            "round": summary["round"],
+            "stopped_early": summary.get("model", {}).get("stopped_early"),
+            "files": files,
+        }
+        durable.write_file(self._checksums, json.dumps(written).encode())
 
     def set_file_times(self, seconds: float) -> None:
         """Gives all that may be handed out one modification time."""

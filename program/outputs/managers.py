@@ -42,7 +42,7 @@ def open_managers(
       keep_every_k: Apart from the newest, only checkpoints of rounds that are multiples of this are kept.
       private: As for `metrics_managers`.
     """
-    with metrics_managers(folder, total_rounds, private) as (train, test):
+    with metrics_managers(folder, total_rounds, private) as (train, _, test):
         states = CheckpointManager(folder.checkpoints, keep_checkpoints, keep_every_k, record.to_bytes())
         yield {
             "program_state_manager": states,
@@ -58,7 +58,7 @@ def open_managers(
 def metrics_managers(
     folder: OutputFolder, total_rounds: int, private: bool = False
 ) -> Iterator[list[releases.MetricsManager]]:
-    """Yields the managers of a run's training and test metrics, which also show its progress.
+    """Yields the managers of a run's training, validation and test metrics, which also show its progress.
 
     Args:
       folder: Its run counts as unfinished until the block ends well, with summary.json written.
@@ -70,13 +70,13 @@ def metrics_managers(
     folder.mark_unfinished()
     start = time.time()
 
-    def manager(name: str, show: Callable[[int, Row], None]) -> releases.MetricsManager:
+    def manager(name: str, show: Callable[[int, Row], None] | None) -> releases.MetricsManager:
         events = EventFile(folder.tensorboard / name, wall_times=not private)
         return releases.MetricsManager([CsvFile(folder.metrics / f"{name}.csv"), events], show)
 
     with console.showing_progress(folder.saved_round or 0, total_rounds, private) as progress:
         try:
-            yield [manager("train", progress.trained), manager("test", progress.evaluated)]
+            yield [manager("train", progress.trained), manager("validation", None), manager("test", progress.evaluated)]
         except training.TrainingInterrupted as interruption:
             raise KeyboardInterrupt from interruption
         finally:

@@ -133,7 +133,7 @@ def _compact_constant(weight: np.ndarray) -> tf.Tensor:
 def _train_metrics(tallies: tf.Tensor) -> collections.OrderedDict:
     counts = tf.unstack(tf.cast(tallies, tf.int64))
     return collections.OrderedDict(
-        loss=tallies[site_update.LOSS] / tf.maximum(tallies[site_update.COUNTED], 1),
+        loss=tf.math.divide_no_nan(tallies[site_update.LOSS], tallies[site_update.COUNTED]),
         rows=counts[site_update.ROWS],
         clients=counts[site_update.CLIENTS],
         skipped_clients=counts[site_update.SKIPPED],

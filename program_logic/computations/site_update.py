@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.computations import traversal
-from program_logic.computations.client_update import Client, ClientSettings, ClientUpdate, Progress
+from program_logic.computations import batch_gradient, row_sampling, traversal
+from program_logic.computations.client_update import Client, ClientSettings, ClientUpdate, LocalTable, Progress
 from program_logic.data import packing, segments
 from program_logic.models import model as model_lib
 
@@ -49,17 +49,27 @@ def train_site(
 
     Args:
         seed: an int32 vector. With a client's own data, it fixes that client's randomness at any site.
-        clip: None weighs each update by the client's rows. A scalar gives each client the weight 1, and bounds
+        clip: None weighs each update by its client's rows. A scalar gives each client the weight 1, and bounds
             the norm of its update; an update that is not finite is left out.
     """
     sizes = tf.unstack(clients.headers, axis=1)
     count, kept = tf.size(usable), tf.cast(usable, tf.int32)
-    seeds = _hash(sizes[packing.DIGEST], *(tf.fill([count], part) for part in tf.unstack(seed)))
+    seeds = row_sampling.hashes(sizes[packing.DIGEST], *(tf.fill([count], part) for part in tf.unstack(seed)))
+    head_counts = tf.cast(tf.stack([tf.reduce_sum(kept), tf.reduce_sum(1 - kept)]), tf.float64)
+    if settings.sampling:
+        if clip is not None:
+            raise ValueError("Clipping needs each client's own update, which `sampling` does not make.")
+        sample = row_sampling.training_rows(
+            model.task, settings.sampling, settings.validation_fraction, clients, usable, seeds
+        )
+        step, loss, counted = batch_gradient.descent(model, weights, sample, seed, settings.sampling.total_weight)
+        # The step is already the site's share of the mean, so it brings no weight to divide by.
+        rows = tf.cast(tf.size(sample.keys), tf.float64)
+        return SiteSums(step, tf.concat([tf.stack([0, loss, counted, 0, rows]), head_counts], axis=0))
+
+    order, training_rows = _training_order(model, settings, loops, clients, seeds)
     order_starts = tf.cumsum(sizes[packing.ROWS], exclusive=True)
-    plan = Client._make(
-        [sizes[packing.ROWS] * kept, sizes[packing.COLUMNS] * kept, *clients.starts(), order_starts, seeds]
-    )
-    order = _training_order(model, settings, loops, clients, seeds)
+    plan = Client._make([training_rows * kept, sizes[packing.COLUMNS] * kept, *clients.starts(), order_starts, seeds])
 
     most_labels: tf.Tensor | int = 1
     if not model.task.single_label:
@@ -89,17 +99,10 @@ def train_site(
     padded = tf.pad(tf.stack(plan, axis=1), [[0, loops.padded_length(count, 1024) - count], [0, 0]])
     arrays = tuple(clients[packing.FIRST_LONG_FIELD :])
     sums = loops.compile(train_all)(weights, arrays, order, most_labels, capacity, padded, count, clip)
-    counts = tf.stack([tf.reduce_sum(plan.rows), tf.reduce_sum(kept), tf.reduce_sum(1 - kept)])
     update = tuple(tf.ensure_shape(u, w.shape) for u, w in zip(sums.update, weights.trainable, strict=True))
-    return SiteSums(update, tf.concat([sums.tallies, tf.cast(counts, tf.float64)], axis=0))
-
-
-class _LocalTable(NamedTuple):
-    """A client's copy of the table's rows that it uses. The arrays are used again for the next client."""
-
-    trained: tf.Tensor
-    start: tf.Tensor
-    scale: tf.Tensor
+    return SiteSums(
+        update, tf.concat([sums.tallies, [tf.cast(tf.reduce_sum(plan.rows), tf.float64)], head_counts], axis=0)
+    )
 
 
 def _train_all(
@@ -109,11 +112,11 @@ def _train_all(
     penalised = update.settings.l2 > 0
     table_square = _square_sum(table) if penalised and clip is not None else 0
 
-    def one_client(number: tf.Tensor, carry: tuple[_Sums, _LocalTable]) -> tuple[_Sums, _LocalTable]:
+    def one_client(number: tf.Tensor, carry: tuple[_Sums, LocalTable]) -> tuple[_Sums, LocalTable]:
         client = Client(*tf.unstack(tf.gather(plan, number)))
         local = _copy_rows(update, client, carry[1])
-        end = update.train(client, *local)
-        weight = tf.cast(client.rows, tf.float64)
+        end = update.train(client, local)
+        weight = end.weight / update.settings.epochs
         share = _Share(weight, weight, tf.zeros_like(weight))
         if clip is not None:
             share = _clipped_share(_update_norm(update, client, local, end, table_square), clip)
@@ -121,7 +124,8 @@ def _train_all(
 
     zeros = tf.zeros_like(table), tuple(map(tf.zeros_like, dense)), tf.zeros([], tf.float64), tf.zeros([4], tf.float64)
     shapes = [capacity, spec.units], [capacity, spec.units], [capacity if spec.scaled else 0, 1]
-    sums, _ = traversal.loop(0, count, one_client, (_Sums(*zeros), _LocalTable(*map(tf.zeros, shapes))))
+    places = tf.zeros([capacity if spec.dense_columns else 0, 1], tf.int32)
+    sums, _ = traversal.loop(0, count, one_client, (_Sums(*zeros), LocalTable._make([*map(tf.zeros, shapes), places])))
     total = sums.table + tf.cast(sums.shrinkage, tf.float32) * table if penalised else sums.table
     return SiteSums((total, *sums.dense), sums.tallies)
 
@@ -133,18 +137,25 @@ def _table_rows(update: ClientUpdate, client: Client, positions: tf.Tensor) -> t
     return tf.minimum(columns, width - 1), tf.expand_dims((positions < client.columns) & (columns < width), 1)
 
 
-def _copy_rows(update: ClientUpdate, client: Client, local: _LocalTable) -> _LocalTable:
-    def copy(positions: tf.Tensor, local: _LocalTable) -> _LocalTable:
-        columns, exists = _table_rows(update, client, positions)
-        rows, scale = tf.where(exists, tf.gather(update.weights.trainable[0], columns), 0.0), local.scale
-        if update.model.spec.scaled:
-            scale = update.loops.write(scale, positions, tf.gather(update.weights.non_trainable[0], columns[:, None]))
-        return _LocalTable(*(update.loops.write(array, positions, rows) for array in local[:2]), scale=scale)  # type: ignore[misc]
+def _copy_rows(update: ClientUpdate, client: Client, local: LocalTable) -> LocalTable:
+    def copy(positions: tf.Tensor, local: LocalTable) -> LocalTable:
+        spec, write, (columns, exists) = update.model.spec, update.loops.write, _table_rows(update, client, positions)
+        rows = tf.zeros([tf.size(positions), spec.units])
+        if spec.table_rows:
+            rows = tf.where(exists, tf.gather(update.weights.trainable[0], columns), 0.0)
+        local = local._replace(trained=write(local.trained, positions, rows), start=write(local.start, positions, rows))
+        if spec.scaled:
+            scale = tf.gather(update.weights.non_trainable[0], columns[:, None])
+            local = local._replace(scale=write(local.scale, positions, tf.where(exists, scale, 0.0)))
+        if spec.dense_columns:
+            places = tf.where(exists, update.model.dense_places(columns[:, None]), len(spec.dense_columns))
+            local = local._replace(dense_place=write(local.dense_place, positions, places))
+        return local
 
     return update.loops.span(client.columns, copy, local)
 
 
-def _table_move(local: _LocalTable, end: Progress, positions: tf.Tensor, origin: tf.Tensor | float) -> tf.Tensor:
+def _table_move(local: LocalTable, end: Progress, positions: tf.Tensor, origin: tf.Tensor | float) -> tf.Tensor:
     """How far these rows of the client's table have ended from `origin * start`."""
     gain, drift = tf.cast(end.gain, tf.float32), tf.cast(end.drift, tf.float32)
     return gain * tf.gather(end.trained, positions) + (drift - origin) * tf.gather(local.start, positions)
@@ -155,7 +166,7 @@ def _dense_moves(update: ClientUpdate, end: Progress) -> list[tf.Tensor]:
 
 
 def _update_norm(
-    update: ClientUpdate, client: Client, local: _LocalTable, end: Progress, table_square: tf.Tensor
+    update: ClientUpdate, client: Client, local: LocalTable, end: Progress, table_square: tf.Tensor
 ) -> tf.Tensor:
     """The L2 norm of the client's whole update. The rows that it does not use have only shrunk."""
 
@@ -175,7 +186,7 @@ def _clipped_share(norm: tf.Tensor, clip: tf.Tensor) -> _Share:
 
 
 def _add_update(
-    update: ClientUpdate, client: Client, local: _LocalTable, end: Progress, share: _Share, sums: _Sums
+    update: ClientUpdate, client: Client, local: LocalTable, end: Progress, share: _Share, sums: _Sums
 ) -> _Sums:
     factor, shrink = tf.cast(share.factor, tf.float32), tf.cast(end.shrink, tf.float32)
 
@@ -186,7 +197,7 @@ def _add_update(
 
     moves = (tf.math.multiply_no_nan(move, factor) for move in _dense_moves(update, end))
     return _Sums(
-        table=update.loops.span(client.columns, add_rows, sums.table),
+        table=update.loops.span(client.columns, add_rows, sums.table) if update.model.spec.table_rows else sums.table,
         dense=tuple(total + move for total, move in zip(sums.dense, moves, strict=True)),
         shrinkage=sums.shrinkage + share.factor * (end.shrink - 1),
         tallies=sums.tallies + tf.stack([share.weight, end.loss, end.counted, share.vote]),
@@ -203,28 +214,35 @@ def _training_order(
     loops: traversal.Traversal,
     clients: packing.Clients,
     seeds: tf.Tensor,
-) -> tf.Tensor | None:
-    """[epochs, rows or more]: each client's row numbers in turn, with a query's rows together for ranking."""
-    if not settings.shuffle and not model.task.grouped:
-        return None
-    sizes = clients.headers[:, packing.ROWS]
+) -> tuple[tf.Tensor | None, tf.Tensor]:
+    """[epochs, rows or more]: each client's row numbers in turn; and int32[clients]: how many of them are trained on.
+
+    For ranking a query's rows stand together. A client's validation rows come last.
+    """
+    sizes, fraction = clients.headers[:, packing.ROWS], settings.validation_fraction
+    if not (settings.shuffle or model.task.grouped or fraction):
+        return None, sizes
     owner, count = segments.owners(sizes), tf.reduce_sum(sizes)
     row, seed = segments.ranges(tf.zeros_like(sizes), sizes), tf.gather(seeds, owner)
     query = clients.without_gaps(clients.rows, packing.ROWS)[:, packing.QUERY] if model.task.grouped else None
+    places = (tf.cast(owner, tf.int64) - 2**18 + 1) * 2**45
+    if fraction:
+        digests = tf.gather(clients.headers[:, packing.DIGEST], owner)
+        held_out = tf.cast(row_sampling.is_held_out(digests, row if query is None else query, fraction), tf.int32)
+        places += tf.cast(held_out, tf.int64) * 2**44
+        sizes -= tf.math.unsorted_segment_sum(held_out, owner, tf.size(sizes))
 
     def key(part: tf.Tensor, epoch: tf.Tensor) -> tf.Tensor:
         """A number below 2**22 to sort by."""
-        return tf.cast(_hash(part, seed, tf.fill([count], epoch)) if settings.shuffle else part, tf.int64) % 2**22
+        return (
+            tf.cast(row_sampling.hashes(part, seed, tf.fill([count], epoch)) if settings.shuffle else part, tf.int64)
+            % 2**22
+        )
 
     def one_epoch(epoch: tf.Tensor) -> tf.Tensor:
-        keys = tf.cast(owner, tf.int64) * 2**44 + (0 if query is None else key(-1 - query, epoch) * 2**22)
+        keys = places + (0 if query is None else key(-1 - query, epoch) * 2**22)
         return tf.gather(row, tf.math.top_k(-keys - (key(row, epoch) if settings.shuffle else 0), count).indices)
 
     epochs = tf.range(settings.epochs)
     order = tf.expand_dims(one_epoch(0), 0) if settings.epochs == 1 else tf.map_fn(one_epoch, epochs)
-    return tf.pad(order, [[0, 0], [0, loops.padded_length(count, 2**16) - count]])
-
-
-def _hash(*parts: tf.Tensor) -> tf.Tensor:
-    """int32[n]: a fingerprint of the n tuples that the int32[n] `parts` make."""
-    return tf.gather(tf.bitcast(tf.reshape(tf.fingerprint(tf.stack(parts, axis=1)), [-1, 2, 4]), tf.int32), 0, axis=1)
+    return tf.pad(order, [[0, 0], [0, loops.padded_length(count, 2**16) - count]]), sizes

@@ -25,7 +25,7 @@ class SiteRows(NamedTuple):
     """The rows of a site's usable clients, client by client. From `client` on, each field is [rows]."""
 
     clients: packing.Clients
-    columns: tf.Tensor  # Each client's columns, end to end.
+    columns: tf.Tensor  # Each client's columns; from `site_rows`, end to end.
     client: tf.Tensor
     query: tf.Tensor  # Numbered across the site, below the site's row count: clients share no query.
     first_chunk: tf.Tensor
@@ -34,6 +34,10 @@ class SiteRows(NamedTuple):
     label_count: tf.Tensor
     first_column: tf.Tensor  # Where the row's client begins in `columns`.
     weight: tf.Tensor  # float32; the others are int32.
+
+    def take(self, places: tf.Tensor) -> "SiteRows":
+        """The rows at `places`."""
+        return SiteRows._make([self.clients, self.columns, *(tf.gather(part, places) for part in self[2:])])
 
     def flat_labels(self) -> tf.Tensor:
         """float64: every row's labels, end to end."""
@@ -47,11 +51,12 @@ class SiteRows(NamedTuple):
         def step(start: tf.Tensor, _: tf.Tensor, carry: T) -> tuple[tf.Tensor, tf.Tensor, T]:
             budget = tf.reduce_sum(ends[start : start + 1], keepdims=True) + block
             stop = tf.squeeze(tf.searchsorted(ends, budget, side="right"))
-            return stop, stop < tf.size(ends), body(self._block(start, stop), carry)
+            return stop, stop < tf.size(ends), body(self.block(start, stop), carry)
 
         return tf.while_loop(lambda _, more, __: more, step, (0, True, carry), parallel_iterations=1)[2]
 
-    def _block(self, start: tf.Tensor, stop: tf.Tensor) -> Block:
+    def block(self, start: tf.Tensor | int, stop: tf.Tensor) -> Block:
+        """The rows from `start` up to `stop`."""
         first, count, offsets = (
             tf.slice(part, [start], [stop - start]) for part in (self.first_chunk, self.chunk_count, self.first_column)
         )
@@ -62,22 +67,31 @@ class SiteRows(NamedTuple):
 
 def site_rows(clients: packing.Clients, usable: tf.Tensor) -> SiteRows:
     """The rows of the clients for which `usable`, bool[clients], holds."""
-    sizes, starts = clients.sizes(), clients.starts()
+    sizes = clients.sizes()
     counts = sizes[packing.ROWS] * tf.cast(usable, tf.int32)
-    client = segments.owners(counts)
-    positions = segments.ranges(starts[packing.ROWS], starts[packing.ROWS] + counts)
-    own = tf.unstack(tf.gather(clients.rows, positions), axis=1)
+    rows = rows_at(clients, segments.owners(counts), segments.ranges(tf.zeros_like(counts), counts))
+    return rows._replace(
+        columns=clients.without_gaps(clients.columns, packing.COLUMNS),
+        query=rows.query - tf.gather(tf.cumsum(sizes[packing.ROWS] - counts, exclusive=True), rows.client),
+        first_column=tf.gather(tf.cumsum(sizes[packing.COLUMNS], exclusive=True), rows.client),
+    )
+
+
+def rows_at(clients: packing.Clients, client: tf.Tensor, row: tf.Tensor) -> SiteRows:
+    """Row number `row[i]` of client number `client[i]`, for each i, at a cost that does not grow with the others."""
+    starts = [tf.gather(part, client) for part in clients.starts()]
+    own = tf.unstack(tf.gather(clients.rows, starts[packing.ROWS] + row), axis=1)
     return SiteRows(
         clients=clients,
-        columns=clients.without_gaps(clients.columns, packing.COLUMNS),
+        columns=clients.columns,
         client=client,
-        query=own[packing.QUERY] + tf.gather(tf.cumsum(counts, exclusive=True), client),
-        first_chunk=own[packing.FIRST_CHUNK] + tf.gather(starts[packing.CHUNKS], client),
+        query=own[packing.QUERY] + tf.gather(tf.cumsum(clients.sizes()[packing.ROWS], exclusive=True), client),
+        first_chunk=own[packing.FIRST_CHUNK] + starts[packing.CHUNKS],
         chunk_count=own[packing.CHUNK_COUNT],
-        first_label=own[packing.FIRST_LABEL] + tf.gather(starts[packing.LABELS], client),
+        first_label=own[packing.FIRST_LABEL] + starts[packing.LABELS],
         label_count=own[packing.LABEL_COUNT],
-        first_column=tf.gather(tf.cumsum(sizes[packing.COLUMNS], exclusive=True), client),
-        weight=tf.gather(clients.weights, positions),
+        first_column=starts[packing.COLUMNS],
+        weight=tf.gather(clients.weights, starts[packing.ROWS] + row),
     )
 
 

@@ -18,7 +18,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic import errors
-from program_logic.data.population import listing
+from program_logic.data.population import listing, sampling
 from program_logic.data.population.listing import Client
 from program_logic.data.svmlight import reading
 
@@ -38,13 +38,19 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
       seed: Fixes the cohorts.
       sites: The layout. None: one client at each site. A number: that many sites, balanced by file size.
         Names: a site for each, in that order, with the clients whose `site` it is. A site may get no client.
+      sizes: A power of 2 or 0 for each client, in the order of their ids. With these, a client is drawn in proportion
+        to its size. Otherwise all are equally likely.
 
     Raises:
       UserError: If no clients are found, or a client's site is not among the names.
     """
 
     def __init__(
-        self, clients: Sequence[Client] | str | os.PathLike, seed: int = 0, sites: int | Sequence[str] | None = None
+        self,
+        clients: Sequence[Client] | str | os.PathLike,
+        seed: int = 0,
+        sites: int | Sequence[str] | None = None,
+        sizes: Sequence[int] | None = None,
     ):
         if isinstance(clients, str | os.PathLike):
             clients = listing.list_clients(clients)
@@ -53,6 +59,8 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
         self.clients = tuple(sorted(clients, key=lambda client: (client.id, client.site or "")))
         self.seed = int(seed)
         self.sites = sites if sites is None or isinstance(sites, int) else tuple(sites)
+        self.sizes = None if sizes is None else list(map(int, sizes))
+        self._by_size = None if self.sizes is None else sampling.BySize(self.sizes)
         self._paths = np.array([os.fsencode(client.path) for client in self.clients], object)
         self._costs = np.array([(client.size or 0) + _CLIENT_OVERHEAD_BYTES for client in self.clients])
         self._homes = _homes(self.clients, self.sites if isinstance(self.sites, tuple) else ())
@@ -63,6 +71,12 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
 
     def iterator(self) -> "SvmlightIterator":
         return SvmlightIterator(self)
+
+    def draw(self, random: np.random.Generator, count: int) -> np.ndarray:
+        """The ascending positions of `count` clients, or of all if there are no more."""
+        if self._by_size is None or count >= len(self.clients):
+            return np.sort(random.choice(len(self.clients), min(count, len(self.clients)), replace=False))
+        return self._by_size.draw(random, count)
 
     def arrange(self, positions: Sequence[int] | np.ndarray) -> list[np.ndarray]:
         """The paths of `clients[positions]`, a vector of bytes for each site.
@@ -143,7 +157,7 @@ class SvmlightDataSource(tff.program.FederatedDataSource):
     @functools.cached_property
     def _serialised(self) -> bytes:
         clients = [attrs.astuple(client, recurse=False) for client in self.clients]
-        return zlib.compress(json.dumps([clients, self.seed, self.sites]).encode(), level=1)
+        return zlib.compress(json.dumps([clients, self.seed, self.sites, self.sizes]).encode(), level=1)
 
 
 @attrs.frozen
@@ -161,7 +175,7 @@ class _IdSource(tff.program.FederatedDataSource):
 # Not an attrs class: TFF's state managers would take that for a structure, and not call `to_bytes`.
 @dataclasses.dataclass(eq=False)
 class SvmlightIterator(tff.program.FederatedDataSourceIterator):
-    """Cohorts drawn uniformly, without replacement within each. Its whole state is `position`, the number drawn."""
+    """Cohorts, drawn without replacement within each. Its whole state is `position`, the number drawn."""
 
     source: SvmlightDataSource
     position: int = 0
@@ -177,7 +191,7 @@ class SvmlightIterator(tff.program.FederatedDataSourceIterator):
             raise ValueError(f"A cohort needs at least one client, not {k}.")
         clients = self.source.clients
         random = np.random.default_rng([self.position, self.source.seed % 2**64])
-        cohort = np.sort(random.choice(len(clients), min(k or len(clients), len(clients)), replace=False))
+        cohort = self.source.draw(random, k or len(clients))
         self.position += 1
         return [clients[position].id for position in cohort] if self.yields_ids else self.source.arrange(cohort)
 
@@ -190,8 +204,8 @@ class SvmlightIterator(tff.program.FederatedDataSourceIterator):
 
     @classmethod
     def from_bytes(cls, buffer: bytes) -> "SvmlightIterator":
-        clients, seed, sites = json.loads(zlib.decompress(buffer[_ITERATOR_HEADER.size :]))
-        source = SvmlightDataSource([Client(*fields) for fields in clients], seed, sites)
+        clients, *settings = json.loads(zlib.decompress(buffer[_ITERATOR_HEADER.size :]))
+        source = SvmlightDataSource([Client(*fields) for fields in clients], *settings)
         return cls(source, *_ITERATOR_HEADER.unpack_from(buffer))
 
     def __eq__(self, other: object) -> bool:

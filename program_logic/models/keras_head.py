@@ -12,6 +12,7 @@ from keras.src import backend as keras_backend
 from tensorflow.python.eager import context as eager_context
 
 from program_logic import errors
+from program_logic.models.heads import Dropout, Tensors
 
 HeadFn = Callable[[int, int], "tf.keras.Model"]
 
@@ -42,7 +43,7 @@ class KerasHead:
         return self._split(self._build(seed=int(rng.integers(2**31))).get_weights())
 
     def __call__(
-        self, hidden: tf.Tensor, trainable: Sequence[tf.Tensor], frozen: Sequence[tf.Tensor], seed: tf.Tensor | None
+        self, hidden: tf.Tensor, dense: tf.Tensor | None, trainable: Tensors, frozen: Tensors, dropout: Dropout | None
     ) -> tf.Tensor:
         tensors = {id(v): tf.convert_to_tensor(t) for v, t in zip(self._variables, [*trainable, *frozen], strict=True)}
         with contextlib.ExitStack() as stack:
@@ -53,8 +54,8 @@ class KerasHead:
                     if any(id(leaf) in tensors for leaf in _leaves(value)):
                         swapped = tf.nest.map_structure(lambda leaf: tensors.get(id(leaf), leaf), value)
                         stack.enter_context(_replaced(layer, name, swapped))
-                if seed is not None and isinstance(layer, tf.keras.layers.Dropout):
-                    stack.enter_context(_replaced(layer, "call", functools.partial(_dropout, layer, seed + number)))
+                if dropout and isinstance(layer, tf.keras.layers.Dropout):
+                    stack.enter_context(_replaced(layer, "call", functools.partial(_drop, dropout, layer, number)))
             return self._model(hidden, training=False)
 
 
@@ -97,8 +98,8 @@ def _leaves(value: object) -> list[object]:
     return [value] if values is None else [leaf for item in values for leaf in _leaves(item)]
 
 
-def _dropout(layer: "tf.keras.layers.Dropout", seed: tf.Tensor, inputs: tf.Tensor, **_: object) -> tf.Tensor:
-    return tf.nn.experimental.stateless_dropout(inputs, layer.rate, seed, "philox", layer.noise_shape)
+def _drop(dropout: Dropout, layer: Any, number: int, inputs: tf.Tensor, **_: object) -> tf.Tensor:
+    return dropout(inputs, layer.rate, number, layer.noise_shape)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A model: a table with a row per column of the data, a bias, and a head."""
+"""A model: a first layer on the scaled columns, and a head."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -10,15 +10,19 @@ import tensorflow as tf
 from program_logic import errors
 from program_logic.data import limits
 from program_logic.data.features import features as features_lib
-from program_logic.models import alignment, heads, keras_head, tasks
+from program_logic.models import alignment, candidates, heads, keras_head, scaling, tasks
+
+_LONGEST_LOOKUP = 2**14
 
 
 class Weights(NamedTuple):
     """All that a released model holds.
 
     Attributes:
-        trainable: the table, float32[width, units]; the bias, [units]; then the head's trainable weights.
-        non_trainable: what multiplies each column's values, [width] or [0] when unscaled; then the frozen weights.
+      trainable: The table of the sparse columns, float32[table_rows, units]; the bias, [units]; the kernel of the
+        dense columns, [dense, units], if there are any; then the head's trainable weights.
+      non_trainable: The sparse columns' factors, [width] or [0] when unscaled; the dense columns' scaling, [4, dense],
+        if there are any; then the head's frozen weights.
     """
 
     trainable: tuple[Any, ...]
@@ -29,20 +33,45 @@ def _floats(values: Iterable[float]) -> tuple[float, ...]:
     return tuple(sorted(set(map(float, values))))
 
 
+def _integers(values: Iterable[int]) -> tuple[int, ...]:
+    return tuple(map(int, values))
+
+
+def _names(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(values)
+
+
 @attrs.frozen
 class ModelSpec:
-    """The shape of a model, as plain JSON values. `width` counts columns, derived ones included."""
+    """The shape of a model, as plain JSON values.
+
+    Attributes:
+      width: How many columns there are, derived ones included.
+      scaled: Whether the sparse columns have factors.
+      dense_columns: The columns that are read as a matrix, ascending. Their factors as sparse columns are 0.
+      sparse_scaling: One of `scaling.SPARSE_SCALINGS`.
+      candidates: For the architecture "auto", keys of `candidates.CANDIDATES`.
+      numeric_columns: How many dense columns the networks encode.
+      ramps: How many ramps those have in all.
+    """
 
     task: str = attrs.field(validator=attrs.validators.in_(tasks.TASKS))
     width: int
     labels: tuple[float, ...] = attrs.field(default=(), converter=_floats)
     loss: str = attrs.field(default="auto", validator=attrs.validators.in_(["auto", *tasks.MARGIN_LOSSES]))
-    architecture: str = attrs.field(default="linear", validator=attrs.validators.in_(["linear", "mlp", "custom"]))
+    architecture: str = attrs.field(
+        default="linear", validator=attrs.validators.in_(["auto", "linear", "mlp", "custom"])
+    )
     hidden_units: int = 64
     scaled: bool = False
     target_mean: float = 0.0
     target_scale: float = 1.0
     outline: alignment.Outline | None = attrs.field(default=None, converter=alignment.as_outline, eq=False, repr=False)
+    dense_columns: tuple[int, ...] = attrs.field(default=(), converter=_integers)
+    sparse_scaling: str = attrs.field(default="factor", validator=attrs.validators.in_(scaling.SPARSE_SCALINGS))
+    candidates: tuple[str, ...] = attrs.field(default=(), converter=_names)
+    numeric_columns: int = 0
+    ramps: int = 0
 
     def __attrs_post_init__(self) -> None:
         count = len(self.labels)
@@ -62,7 +91,13 @@ class ModelSpec:
     @property
     def units(self) -> int:
         """How many weights the table has for each column."""
-        return self.build_task().outputs if self.architecture == "linear" else self.hidden_units
+        if self.architecture in ("linear", "auto"):
+            return self.build_task().outputs * (len(self.candidates) or 1)
+        return self.hidden_units
+
+    @property
+    def table_rows(self) -> int:
+        return 0 if self.sparse_scaling == "unused" else self.width
 
     def check_size(self, culprit: str = "") -> None:
         if self.width * self.units > limits.MAX_MODEL_WEIGHTS:
@@ -73,7 +108,16 @@ class ModelSpec:
 
 
 class Model:
-    """The forward function that training, evaluation and serving share. It holds no weights."""
+    """The forward function that training, evaluation and serving share. It holds no weights.
+
+    Args:
+      spec: Its shape.
+      features: How rows become its columns; by default, an index is a column.
+      head_fn: For the architecture "custom": `(hidden_units, outputs)` -> a Keras model.
+
+    Raises:
+      UserError: If the model is too large, or `head_fn` fails.
+    """
 
     def __init__(
         self,
@@ -87,28 +131,43 @@ class Model:
         self.spec = spec
         self.features = features or features_lib.Features()
         self.task = spec.build_task()
-        self.head: heads.Head
+        self.head: heads.Head = heads.LinearHead()
         if head_fn is not None:
             self.head = keras_head.KerasHead(head_fn, spec.units, self.task.outputs)
         elif spec.architecture == "mlp":
             self.head = heads.MlpHead(spec.units, self.task.outputs)
-        else:
-            self.head = heads.LinearHead(spec.units)
+        elif spec.architecture == "auto":
+            shape = self.task.outputs, len(spec.dense_columns), spec.numeric_columns, spec.ramps
+            self.head = candidates.CandidatesHead(spec.candidates, *shape)
+
+    @property
+    def head_start(self) -> int:
+        """Where the head's weights begin in `Weights.trainable`. In `non_trainable` it is one less."""
+        return 3 if self.spec.dense_columns else 2
+
+    @property
+    def candidate_count(self) -> int:
+        return len(self.spec.candidates) or 1
 
     def initial_weights(
-        self, seed: int = 0, scale: np.ndarray | None = None, spread: np.ndarray | float = 0.1
+        self,
+        seed: int = 0,
+        scale: np.ndarray | None = None,
+        spread: np.ndarray | float = 0.1,
+        dense_scaling: np.ndarray | None = None,
     ) -> Weights:
-        """Zeros for a linear model, and otherwise random weights.
+        """Weights whose first layer is zero if it is a linear model, and otherwise random.
 
         Args:
-            seed: fixes the random weights.
-            scale: [width], what multiplies each column's values if the model is scaled.
-            spread: the table's standard deviation, for all columns or [width] for each. A column that no
-                client holds should get 0, so that it is ignored at serving.
+          seed: Fixes the random weights.
+          scale: [width], the sparse columns' factors if the model is scaled.
+          spread: The first layer's standard deviation, for all columns or [width] for each. A column that no client
+            holds should get 0, so that it is ignored at serving.
+          dense_scaling: From `scaling.fit_dense`.
         """
-        spec, rng = self.spec, np.random.default_rng(seed)
+        spec, rng, dense = self.spec, np.random.default_rng(seed), list(self.spec.dense_columns)
         table, bias = np.zeros((spec.width, spec.units), np.float32), np.zeros(spec.units, np.float32)
-        if spec.architecture != "linear":
+        if spec.architecture not in ("linear", "auto"):
             spread = np.broadcast_to(spread, spec.width)
             used = np.flatnonzero(spread)
             table[used] = rng.standard_normal((len(used), spec.units), np.float32) * spread[used, None]
@@ -116,24 +175,90 @@ class Model:
         if not spec.scaled or scale is None:
             scale = np.ones(spec.width if spec.scaled else 0)
         trainable, frozen = self.head.initial_weights(rng)
-        return Weights((table, bias, *trainable), (scale.astype(np.float32), *frozen))
+        if dense:
+            trainable = [table[dense], *trainable]
+            frozen = [scaling.factors_only(np.ones(len(dense))) if dense_scaling is None else dense_scaling, *frozen]
+            table[dense] = 0
+        return Weights((table[: spec.table_rows], bias, *trainable), (scale.astype(np.float32), *frozen))
 
     def logits(
         self, weights: Weights, row_count: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor, values: tf.Tensor
     ) -> tf.Tensor:
-        """[row_count, outputs] for sparse entries in any order. Columns past the table are ignored.
+        """[row_count, outputs] for unscaled sparse entries in any order. Columns past the table are ignored.
 
         `columns` and `values` have one shape, to which `rows` broadcasts.
         """
-        (table, bias, *trainable), (scale, *frozen) = weights
-        values *= tf.cast(columns < self.spec.width, tf.float32)
-        columns = tf.cast(tf.minimum(columns, self.spec.width - 1), tf.int64)
-        if self.spec.scaled:
-            values *= tf.gather(scale, columns)
+        each = self.candidate_logits(weights, row_count, rows, columns, values)
+        return tf.reduce_sum(each * tf.reshape(self.blend(weights), [-1, 1, 1]), axis=0)
+
+    def candidate_logits(
+        self,
+        weights: Weights,
+        row_count: tf.Tensor,
+        rows: tf.Tensor,
+        columns: tf.Tensor,
+        values: tf.Tensor,
+        dropout: heads.Dropout | None = None,
+    ) -> tf.Tensor:
+        """[candidates, row_count, outputs]: `logits` before blending. A named model is its own one candidate."""
+        spec, dense, hidden = self.spec, None, tf.zeros([row_count, self.spec.units])
+        if size := len(spec.dense_columns):
+            dense = scaling.dense_matrix(row_count, rows, self.dense_places(columns), values, size)
+        if spec.table_rows:
+            hidden = self._sparse_layer(weights, row_count, rows, columns, values)
+        return self.from_sparse_layer(hidden, dense, weights.trainable[1:], weights.non_trainable[1:], dropout)
+
+    def from_sparse_layer(
+        self,
+        hidden: tf.Tensor,
+        dense: tf.Tensor | None,
+        trainable: heads.Tensors,
+        frozen: heads.Tensors,
+        dropout: heads.Dropout | None,
+    ) -> tf.Tensor:
+        """[candidates, rows, outputs], from the table's product [rows, units] and the unscaled dense columns.
+
+        `trainable` and `frozen` are the weights that follow the table and its factors.
+        """
+        hidden, start = tf.ensure_shape(hidden, [None, self.spec.units]) + trainable[0], self.head_start
+        if dense is not None:
+            dense = scaling.scale_dense(dense, frozen[0])
+            hidden += tf.matmul(dense, trainable[1])
+        logits = self.head(hidden, dense, trainable[start - 1 :], frozen[start - 2 :], dropout)
+        return logits if self.spec.candidates else tf.expand_dims(logits, 0)
+
+    def dense_places(self, columns: tf.Tensor) -> tf.Tensor:
+        """int32: each column's place among the dense ones, or their number if it is sparse."""
+        dense = np.array(self.spec.dense_columns)
+        if dense[-1] < _LONGEST_LOOKUP:
+            places = np.full(dense[-1] + 2, len(dense), np.int32)
+            places[dense] = range(len(dense))
+            return tf.gather(places, tf.minimum(columns, int(dense[-1]) + 1))
+        known, flat = tf.constant(dense, columns.dtype), tf.reshape(columns, [-1])
+        place = tf.minimum(tf.searchsorted(known, flat), len(dense) - 1)
+        return tf.reshape(tf.where(tf.equal(tf.gather(known, place), flat), place, len(dense)), tf.shape(columns))
+
+    def blend(self, weights: Weights) -> Any:
+        """float32[candidates], which add up to 1."""
+        return weights.non_trainable[-1] if self.spec.candidates else np.ones(1, np.float32)
+
+    def _sparse_layer(
+        self, weights: Weights, row_count: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor, values: tf.Tensor
+    ) -> tf.Tensor:
+        spec = self.spec
+        values *= tf.cast(columns < spec.width, tf.float32)
+        columns = tf.cast(tf.minimum(columns, spec.width - 1), tf.int64)
+        if spec.scaled:
+            factors = tf.gather(weights.non_trainable[0], columns)
+            values = scaling.scale_sparse(spec.sparse_scaling, values, factors)
         # Little-endian halves make the pairs (row, column) several times as fast as `tf.stack` does.
         cells = tf.bitcast(tf.reshape(columns * 2**32 + tf.cast(rows, tf.int64), [-1]), tf.int32)
-        shape = [tf.cast(row_count, tf.int64), self.spec.width]
-        hidden = bias + tf.raw_ops.SparseTensorDenseMatMul(
-            a_indices=cells, a_values=tf.reshape(values, [-1]), a_shape=shape, b=table
+        shape = [tf.cast(row_count, tf.int64), spec.width]
+        hidden = tf.raw_ops.SparseTensorDenseMatMul(
+            a_indices=cells, a_values=tf.reshape(values, [-1]), a_shape=shape, b=weights.trainable[0]
         )
-        return self.head(tf.ensure_shape(hidden, [None, self.spec.units]), trainable, frozen, None)
+        if spec.sparse_scaling != "tf_idf":
+            return hidden
+        owners = tf.broadcast_to(rows, tf.shape(values))
+        squares = tf.math.unsorted_segment_sum(scaling.length_terms(values, factors), owners, row_count)
+        return hidden / tf.expand_dims(scaling.row_length(squares), 1)

@@ -64,7 +64,9 @@ def test_the_demo_learns_digits_quietly(tmp_path):
     assert done.returncode == 0, done.stderr
     assert result(tmp_path)["accuracy"] >= 0.93
     assert str(tmp_path / "model") in done.stdout
-    assert [line for line in done.stderr.splitlines() if not line.startswith(("Task: multiclass", "Round "))] == []
+    assert [
+        line for line in done.stderr.splitlines() if not line.startswith(("Task: multiclass", "Round ", "A blend of "))
+    ] == []
 
 
 def test_plain_flags_give_textbook_fed_avg(train, deal):
@@ -97,7 +99,7 @@ def test_hidden_layers_solve_what_a_linear_model_cannot(train, deal, tmp_path):
     data = deal(x, (x[:, 0] * x[:, 2] > 0) * 1)
     (head,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "models.md").read_text(), re.DOTALL)
     (tmp_path / "head.py").write_text(head)
-    assert result(train(*data, into="linear"))["accuracy"] < 0.7
+    assert result(train(*data, "--model=linear", into="linear"))["accuracy"] < 0.7
     for name, model in ("mlp", "mlp"), ("custom", f"{tmp_path / 'head.py'}:head"):
         folder = train(*data, f"--model={model}", into=name)
         assert result(folder)["accuracy"] > 0.93
@@ -160,7 +162,7 @@ def test_resuming_makes_no_first_pass_and_refuses_other_settings(train, deal, mo
         (["--total_round=3"], "Did you mean: total_rounds"),
         (["--l2=nan"], "--l2 must be a number"),
         (["--labels=cat,dog"], "--labels must be numbers"),
-        (["--model=forest"], "linear, mlp or FILE.py:FN"),
+        (["--model=forest"], "auto, linear, mlp or FILE.py:FN"),
         (["--dp_epsilon=1"], "--dp_delta"),
         (["--test_data=x"], "--train_data is missing"),
         (["--train_data="], "cannot be empty"),

@@ -11,12 +11,13 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from program_logic.computations import clients
+from program_logic.computations import clients, steps
 from program_logic.computations.first_pass import counts, histograms, statistics
 from program_logic.data import packing, site_rows
 from program_logic.data import source as source_lib
+from program_logic.models import scaling
 
-MOST_COMMON = 256
+_COLUMNS_AT_ONCE = 256
 LEVELS = (np.arange(128) + 0.5) / 128
 _STEP_BITS = (11, 7, 7, 7)  # Of a value's 32, the bits that each histogram settles.
 _TOLERANCE = 0.005  # The widest that a quantile's bucket may be, over the column's interquartile range.
@@ -31,7 +32,7 @@ class ColumnSummary:
       frequency: float64[width], how many rows hold each column.
       size: float64[width], the geometric mean of each column's magnitudes; 1 where no row holds it.
       counts: Whether nearly all values are positive whole numbers.
-      common: int64[K], the commonest columns, ascending. K is at most `MOST_COMMON`.
+      common: int64[K], the columns that `scaling.choose_dense` takes, ascending.
       quantiles: float64[K, 128], each common column's quantiles at `LEVELS`. A value that many rows share is exact.
     """
 
@@ -49,11 +50,16 @@ async def summarise_columns(
     width: int,
     kinds: Sequence[bool],
 ) -> ColumnSummary:
-    """Visits the clients up to four more times. `found` is their statistics, less those with the `kinds` of fault."""
+    """Visits the clients up to four more times for every 256 common columns.
+
+    `found` is their statistics, less those with the `kinds` of fault.
+    """
     columns, frequency, size = found.columns, np.zeros(width), np.ones(width)
     frequency[columns.keys], size[columns.keys] = columns.counts, np.exp2(found.log_sums / columns.counts)
-    common = np.sort(columns.keys[np.argsort(-columns.counts, kind="stable")[:MOST_COMMON]])
-    quantiles = await _quantiles(source, loader, kinds, common, frequency[common, None])
+    common, quantiles = scaling.choose_dense(frequency, size, found.totals.rows), np.zeros((0, len(LEVELS)))
+    for start in range(0, len(common), _COLUMNS_AT_ONCE):
+        part = common[start : start + _COLUMNS_AT_ONCE]
+        quantiles = np.r_[quantiles, await _quantiles(source, loader, kinds, part, frequency[part, None])]
     whole = found.totals.positive_whole_values >= _NEARLY_ALL * columns.counts.sum()
     return ColumnSummary(frequency, size, bool(whole), common, quantiles)
 
@@ -105,6 +111,7 @@ def _least_spread(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return np.where(inner > 0, inner, np.where(outer > 0, outer, np.inf))
 
 
+@steps.named
 def count_buckets(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> histograms.Histograms:
     """Splits some ranges of `_sort_keys` into 2**bits buckets each, and counts a site's non-zeros in them.
 

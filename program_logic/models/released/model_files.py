@@ -14,7 +14,7 @@ from google.protobuf import message
 from program_logic import errors
 from program_logic.models.model import ModelSpec, Weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no dense columns or candidates, and reads as it is.
 _RECORD = "assets.extra/fedlight.json"
 _DAMAGE = ValueError, LookupError, TypeError, RuntimeError, AttributeError, OSError, message.DecodeError
 
@@ -52,9 +52,9 @@ def read_record(directory: str | os.PathLike) -> Record:
         raise errors.UserError(f"{directory} is not a model that fedlight released. {advice}")
     with _reading(directory):
         stored = json.loads((folder / _RECORD).read_bytes())
-        if (version := stored.pop("format_version")) != FORMAT_VERSION:
+        if (version := stored.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise errors.UserError(
-                f"{directory} has model format {version}, and this fedlight reads {FORMAT_VERSION}. Upgrade fedlight."
+                f"{directory} has model format {version}, and this fedlight reads up to {FORMAT_VERSION}. Upgrade it."
             )
         return Record(**stored | {"spec": ModelSpec(**stored["spec"])})
 

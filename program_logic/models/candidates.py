@@ -1,0 +1,161 @@
+"""The head of `model=auto`: several candidate models side by side, and the weights that blend their logits.
+
+Every candidate has its own share of the first layer, which is a linear model. A network adds to that two hidden layers
+on the dense columns. The networks differ in how they encode a numeric column: as it is, as piecewise-linear ramps
+between its quantiles, or as sines of learnt frequencies (Gorishniy et al., 2022, "On Embeddings for Numerical
+Features in Tabular Deep Learning").
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from program_logic.models import heads, scaling
+
+_UNITS = 128
+_MOST_RAMPS, _RAMPS_A_COLUMN = 768, 24
+_MOST_WAVES, _WAVES_A_COLUMN = 512, 8
+
+
+@attrs.frozen
+class Candidate:
+    """One kind of candidate.
+
+    Attributes:
+      gain: Multiplies its linear part, which divides the L2 penalty on that by `gain**2`.
+      encoding: None for a linear model. For a network, "plain", "ramps" or "sines".
+      dropout: The share of a network's hidden units that a training row goes without.
+    """
+
+    gain: float
+    encoding: str | None = None
+    dropout: float = 0.1
+
+
+# In the order in which they are tried, where there is not room for all.
+CANDIDATES = {
+    "linear": Candidate(1.0),
+    "ramp_network": Candidate(0.25, "ramps", dropout=0.15),
+    "network": Candidate(0.25, "plain"),
+    "sine_network": Candidate(0.25, "sines"),
+    "linear_strong_l2": Candidate(0.25),
+    "linear_weak_l2": Candidate(3.0),
+}
+
+
+def fit_ramps(columns: scaling.Distribution) -> np.ndarray:
+    """float32[4, ramps]: each ramp's column, start, slope and mean, for scaled `columns`. A column's are adjacent."""
+    numeric = np.flatnonzero(columns.is_numeric())
+    count = int(np.clip(_MOST_RAMPS // max(len(numeric), 1), 2, _RAMPS_A_COLUMN))
+    edges = columns.quantiles(np.linspace(0.002, 0.998, count + 1))[numeric]
+    at, step = np.nonzero(np.diff(edges) > 1e-6)
+    column, start, slope = numeric[at], edges[at, step], 1 / np.diff(edges)[at, step]
+    heights = np.clip((columns.values[column] - start[:, None]) * slope[:, None], 0, 1)
+    return np.array([column, start, slope, np.sum(heights * columns.shares[column], axis=1)], np.float32)
+
+
+@attrs.frozen
+class CandidatesHead:
+    """Maps the first layer and the dense columns to logits [candidates, rows, outputs].
+
+    Its frozen weights are the ramps from `fit_ramps`, the dense columns that are numeric, and the blend.
+
+    Attributes:
+      names: Keys of `CANDIDATES`.
+      outputs: The logits of one row.
+      dense: How many dense columns there are.
+      numeric: How many of those have ramps.
+      ramps: How many ramps there are.
+    """
+
+    names: tuple[str, ...]
+    outputs: int
+    dense: int
+    numeric: int
+    ramps: int
+
+    @property
+    def units(self) -> int:
+        return len(self.names) * self.outputs
+
+    @property
+    def gains(self) -> np.ndarray:
+        """float32[units]."""
+        return np.repeat([CANDIDATES[name].gain for name in self.names], self.outputs).astype(np.float32)
+
+    def layout(self) -> list[tuple[int, str, tuple[int, ...]]]:
+        """For each trainable weight: the candidate that it belongs to, its role, and its shape."""
+        waves = (self.numeric * self._waves, 1)
+        found = []
+        for number, name in enumerate(self.names):
+            if encoding := CANDIDATES[name].encoding:
+                inputs = self.dense + {"plain": 0, "ramps": self.ramps, "sines": waves[0]}[encoding]
+                own: list[tuple[str, tuple[int, ...]]] = [("gate", (self.dense, 1))]
+                for role, shape in ("hidden", (inputs, _UNITS)), ("hidden", (_UNITS, _UNITS)):
+                    own += [(role, shape), ("bias", (_UNITS,))]
+                own += [("output", (_UNITS, self.outputs))] + [("frequency", waves), ("phase", waves)] * (
+                    encoding == "sines"
+                )
+                found += [(number, role, shape) for role, shape in own]
+        return found
+
+    def initial_weights(self, rng: np.random.Generator) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        def draw(role: str, shape: tuple[int, ...]) -> np.ndarray:
+            deviation = {"hidden": shape[0] ** -0.5, "frequency": 4.0, "phase": 10.0}.get(role, 0)
+            return rng.normal(role == "gate", deviation, shape).astype(np.float32)
+
+        frozen = np.zeros((4, self.ramps)), np.zeros(self.numeric), np.full(len(self.names), 1 / len(self.names))
+        return [draw(role, shape) for _, role, shape in self.layout()], [part.astype(np.float32) for part in frozen]
+
+    def __call__(
+        self,
+        hidden: tf.Tensor,
+        dense: tf.Tensor | None,
+        trainable: Sequence[tf.Tensor],
+        frozen: Sequence[tf.Tensor],
+        dropout: heads.Dropout | None,
+    ) -> tf.Tensor:
+        logits = tf.split(hidden * self.gains, len(self.names), axis=1)
+        owners = [owner for owner, _, _ in self.layout()]
+        if owners:
+            # With a row of these for each column, choosing columns copies whole blocks of memory.
+            columns = tf.transpose(dense)
+            softened = columns * tf.math.rsqrt(1 + tf.square(columns) / 9)
+        for number in sorted(set(owners)):
+            own = [weight for weight, owner in zip(trainable, owners, strict=True) if owner == number]
+            logits[number] += self._network(number, columns, softened, own, frozen, dropout)
+        return tf.stack(logits)
+
+    def _network(
+        self,
+        number: int,
+        columns: tf.Tensor,
+        softened: tf.Tensor,
+        own: list,
+        frozen: Any,
+        dropout: heads.Dropout | None,
+    ) -> tf.Tensor:
+        """[rows, outputs]. A gate on each column lets a few steps of training silence all that comes from it."""
+        candidate, (gate, first, first_bias, second, second_bias, last, *waves) = CANDIDATES[self.names[number]], own
+        hidden = tf.matmul(softened, first[: self.dense] * gate, transpose_a=True)
+        if candidate.encoding == "ramps":
+            source, start, slope, mean = tf.unstack(frozen[0][:, :, None])
+            source = tf.cast(source[:, 0], tf.int32)
+            encoded = tf.clip_by_value((tf.gather(columns, source) - start) * slope, 0, 1) - mean
+        elif candidate.encoding == "sines":
+            source = tf.gather(tf.cast(frozen[1], tf.int32), np.arange(self.numeric * self._waves) // self._waves)
+            encoded = tf.sin(tf.gather(softened, source) * waves[0] + waves[1])
+        if candidate.encoding != "plain":
+            hidden += tf.matmul(encoded, first[self.dense :] * (tf.gather(gate, source) / 2), transpose_a=True)
+        for layer, (bias, kernel) in enumerate([(first_bias, second), (second_bias, last)]):
+            hidden = tf.nn.bias_add(hidden, bias)
+            hidden = tf.nn.relu(hidden) if candidate.encoding == "ramps" else hidden * tf.sigmoid(hidden)
+            hidden = tf.matmul(dropout(hidden, candidate.dropout, 2 * number + layer) if dropout else hidden, kernel)
+        return hidden
+
+    @property
+    def _waves(self) -> int:
+        return int(np.clip(_MOST_WAVES // max(self.numeric, 1), 1, _WAVES_A_COLUMN))
