@@ -72,8 +72,8 @@ def _with_candidates(spec: model_lib.ModelSpec, ramps: np.ndarray | None) -> mod
     sources = () if ramps is None else ramps[0]
     encodings = {None, *["plain"] * bool(spec.dense_columns), *["ramps", "sines"] * bool(len(sources))}
     names = [name for name, candidate in candidates.CANDIDATES.items() if candidate.encoding in encodings]
-    if spec.dense_columns:  # The networks' own linear parts have the strong penalty.
-        names = [name for name in names if name != "linear_weak_l2"]
+    if not spec.table_rows:  # On standardised columns the usual penalty is weak already.
+        names.remove("linear_weak_l2")
     room = _MOST_LINEAR_WEIGHTS // ((spec.table_rows + len(spec.dense_columns)) * spec.build_task().outputs)
     return attrs.evolve(spec, candidates=names[: max(room, 1)], numeric_columns=len(set(sources)), ramps=len(sources))
 

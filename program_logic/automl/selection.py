@@ -13,7 +13,8 @@ from program_logic.training_rounds import materialize
 
 PERIOD = 10  # Rounds between validations.
 _AVERAGE_DECAY = 0.97
-_LEAST_PATIENCE, _LEAST_GAIN = 100, 0.002
+_LEAST_PATIENCE = 100
+_LEAST_GAIN, _LEAST_STEP = 0.002, 1e-4  # A fall of the loss counts from this share of it, and from this size.
 # Blending maximises the held-out rows' likelihood times a Dirichlet prior that is worth this many nats a candidate.
 # With few rows, that keeps a lucky candidate from taking all the weight.
 _BLEND_PRIOR = 2.0
@@ -78,7 +79,7 @@ class Validator:
             start_loss=found[-1] if round_number == 0 and rows else state.start_loss,
         )
         state = await self._reblend(state) if count > 1 and rows else state._replace(loss=state.losses[0])
-        if not rows or state.loss < state.last_gain[1] * (1 - _LEAST_GAIN):
+        if not rows or state.last_gain[1] - state.loss > max(_LEAST_GAIN * state.loss, _LEAST_STEP):
             state = state._replace(last_gain=np.r_[round_number, state.loss])
         by_name = dict(zip(self.model.spec.candidates or [self.model.spec.architecture], found, strict=False))
         return state, {"loss": min(state.loss, state.start_loss), **by_name, "rows": state.rows}

@@ -38,11 +38,11 @@ class Candidate:
 # In the order in which they are tried, where there is not room for all.
 CANDIDATES = {
     "linear": Candidate(1.0),
-    "ramp_network": Candidate(0.25, "ramps", dropout=0.15),
-    "network": Candidate(0.25, "plain"),
-    "sine_network": Candidate(0.25, "sines"),
-    "linear_strong_l2": Candidate(0.25),
+    "ramp_network": Candidate(0.5, "ramps", dropout=0.15),
+    "network": Candidate(0.5, "plain"),
+    "sine_network": Candidate(0.5, "sines"),
     "linear_weak_l2": Candidate(3.0),
+    "linear_strong_l2": Candidate(0.25),
 }
 
 

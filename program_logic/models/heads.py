@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 Tensors: TypeAlias = Sequence[tf.Tensor]
-_MASKS = 256
+_MASKS = 64
 
 
 @attrs.frozen

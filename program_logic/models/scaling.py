@@ -60,23 +60,31 @@ def are_word_counts(frequency: np.ndarray, size: np.ndarray, rows: float) -> boo
     rare = (frequency > 0) & (frequency < _COMMON * rows)
     if not _is_sparse(frequency, rows) or np.mean(size[rare] >= 1) < 0.99:
         return False
-    return bool(1.01 < np.exp(np.average(np.log(size[rare]), weights=frequency[rare])) < 4)
+    return bool(1.01 < _usual_size(frequency[rare], size[rare]) < 4)
 
 
 def choose_dense(frequency: np.ndarray, size: np.ndarray, rows: float) -> np.ndarray:
     """The columns to read as a matrix, ascending. The arguments are those of `are_word_counts`.
 
     A narrow table is all dense, and a wide one has its common columns dense. Where rare columns hold much of the
-    data, as in text, only what looks like a measurement is dense.
+    data, as in text, only a common column whose values are unlike theirs is dense: a measurement beside the words.
     """
     chosen = frequency > 0
     if _is_sparse(frequency, rows):
-        small = (size >= 1) & (size < 4) if are_word_counts(frequency, size, rows) else size == 1
-        chosen = (frequency >= rows / 2) & ~small
+        usual = _usual_size(frequency * (frequency < _COMMON * rows), size)
+        if are_word_counts(frequency, size, rows):
+            like_the_rest = (size >= 1) & (size < 4)
+        else:
+            like_the_rest = np.abs(np.log(size / usual)) < (0.01 if abs(usual - 1) < 0.01 else np.log(_SAME_UNITS))
+        chosen = (frequency >= rows / 2) & ~like_the_rest
     elif chosen.sum() > _ALL_DENSE:
         chosen = frequency >= _COMMON * rows
     columns = np.flatnonzero(chosen)
     return np.sort(columns[np.argsort(-frequency[columns], kind="stable")[:_MOST_DENSE]])
+
+
+def _usual_size(frequency: np.ndarray, size: np.ndarray) -> float:
+    return float(np.exp(np.average(np.log(size), weights=frequency)))
 
 
 def _is_sparse(frequency: np.ndarray, rows: float) -> bool:
@@ -105,7 +113,7 @@ def factors_only(factor: np.ndarray) -> np.ndarray:
 
 def fit_sparse(frequency: np.ndarray, size: np.ndarray) -> np.ndarray:
     """A factor for each column that brings large values down to about 1. Small ones keep their proportions."""
-    usual = np.exp(np.sum(frequency * np.log(size)) / frequency.sum())
+    usual = _usual_size(frequency, size)
     alike = (np.abs(np.log(size / usual)) < np.log(_SAME_UNITS)) & (usual <= 1) & (size <= 2)
     return np.clip(usual, 0.02, 1) / np.where(alike, usual, size) * (frequency > 0)
 
