@@ -1,14 +1,49 @@
-"""Keeps a private run's secret and ledger in a folder that only the owner can read."""
+"""Opens a private run, whose secret and ledger are in a folder that only the owner can read."""
 
 import functools
+import hashlib
 import json
 import os
 import pathlib
 import secrets
+from collections.abc import Sequence
 
 from program.outputs import durable
 from program_logic import errors
-from program_logic.privacy import ledger
+from program_logic.data.population.listing import Client
+from program_logic.data.source import SvmlightDataSource
+from program_logic.job import Job
+from program_logic.privacy import accounting, ledger, run
+
+
+def open_private_run(
+    job: Job, train: SvmlightDataSource, test: Sequence[Client], folder: pathlib.Path, resuming: bool
+) -> run.PrivateRun | None:
+    """What pays for reading `train`, with its ledger in `folder`. None if `job` is not private.
+
+    Raises:
+      UserError: If a test file is a training file, the budget cannot be accounted for, or the ledger is damaged.
+    """
+    asked = job.privacy
+    if asked.dp_epsilon is None or asked.dp_delta is None:
+        return None
+    training_files = set(map(_file, train.clients))
+    if not asked.allow_test_overlap and (shared := [client for client in test if _file(client) in training_files]):
+        raise errors.UserError(
+            f"the test file {shared[0].path} is a training file too. Test metrics are exact, and would give it away. "
+            "Hold out other clients or, if these need no privacy, give `allow_test_overlap`."
+        )
+    budget = accounting.Budget(asked.dp_epsilon, asked.dp_delta)
+    code = hashlib.sha256(repr(sorted(job.files.items())).encode()).hexdigest()
+    return run.PrivateRun(train, budget, open_ledger(folder, resuming), job.total_rounds, code, asked.allow_few_clients)
+
+
+def _file(client: Client) -> tuple[object, ...]:
+    """The same for every name of a file."""
+    if client.size is None:
+        return client.site, os.path.normpath(client.path)
+    found = os.stat(client.path)
+    return found.st_dev, found.st_ino
 
 
 def open_ledger(folder: pathlib.Path, resuming: bool) -> ledger.Ledger:

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import logging
-import os
 from collections.abc import Coroutine
 from typing import Any
 
@@ -22,7 +21,7 @@ def run(settings: Settings) -> OutputFolder:
     """Trains, resumes, or finds the run finished. Returns the folder that holds the result."""
     settings = attrs.evolve(settings, job=settings.job.with_files())
     data = settings.data
-    with open_folder(settings.output_dir) as folder, open_runtime(settings.runtime) as runtime:
+    with open_folder(settings.output_dir) as folder, open_runtime(settings.runtime, folder.checkpoints) as runtime:
         if folder.saved_record:
             settings = attrs.evolve(settings, job=settings.job.with_defaults_of(folder.saved_record.facts))
         named = (data.train_data, data.test_data) if data.train_data else demo.write_digits(folder.path / ".digits")
@@ -30,9 +29,9 @@ def run(settings: Settings) -> OutputFolder:
         record = RunRecord(settings.job.identity(), population(train), population(test))
         saved_job = folder.saved_facts(record, settings.job.rounds.total_rounds)
         if not folder.is_finished(settings.job.rounds.total_rounds):
-            if saved_job:
+            if saved_job and folder.saved_record:
                 settings = attrs.evolve(settings, job=settings.job.completed_as(saved_job))
-                record = attrs.evolve(record, facts=saved_job)
+                record = attrs.evolve(record, facts=saved_job, contents=folder.saved_record.contents)
             _run_to_end(_train(settings, folder, runtime, record, train, test), runtime.context)
     return folder
 
@@ -44,22 +43,16 @@ async def _train(
     from program import ledger
     from program.outputs import checkpoints, managers, releases, report
     from program_logic import processes, training, training_rounds, user_code
+    from program_logic.computations.first_pass import contents
     from program_logic.models import serving
-    from program_logic.privacy import accounting
-    from program_logic.privacy.run import PrivateRun
 
     job, outputs = settings.job, settings.outputs
 
     # The data sources. A private run reads its training clients only through a ledger of what it has spent.
     train_data_source = runtime.source(train, job.rounds.seed)
     test_data_source = runtime.source(test) if test else None
-    private_run = None
-    if job.privacy.dp_epsilon and job.privacy.dp_delta:
-        budget = accounting.Budget(job.privacy.dp_epsilon, job.privacy.dp_delta)
-        spending = ledger.open_ledger(folder.checkpoints / "privacy", resuming=folder.saved_round is not None)
-        private_run = PrivateRun(train_data_source, budget, spending, job.total_rounds)
-        if {(c.site, os.path.abspath(c.path)) for c in train} & {(c.site, os.path.abspath(c.path)) for c in test}:
-            log.warning("Warning: some training files are test files too. Test metrics are exact, and give those away.")
+    resuming = folder.saved_round is not None
+    private_run = ledger.open_private_run(job, train_data_source, test, folder.checkpoints / "privacy", resuming)
 
     # The first pass completes a new job. A resumed one is complete, and its weights are in the checkpoint.
     start = processes.Start(client_sizes=record.facts.get("client_sizes"))
@@ -69,6 +62,11 @@ async def _train(
 
     # The processes, and the rules for each attempt at a round.
     built = processes.build_processes(job, start)
+    sources, stop = (
+        {"training": train_data_source, "test": test_data_source},
+        settings.runtime.on_changed_file == "stop",
+    )
+    record = attrs.evolve(record, contents=await contents.check_all(sources, built.loader, record.contents, stop))
     validator, train_data_source = built.validator(train_data_source), built.cohorts(train_data_source)
     own_rule = settings.retries.should_discard_round
     should_discard_round = training_rounds.discard_rule(user_code.load_function(own_rule) if own_rule else None)

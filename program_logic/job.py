@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 # These decide only when a run stops or goes on, and a user needs to change them to get past a stop.
-_FREE = ("total_rounds", "on_bad_client", "on_mismatch")
+_FREE = ("total_rounds", "on_bad_client", "on_mismatch", "allow_few_clients", "allow_test_overlap")
 DEFAULT_ROUNDS = 200
 PLAIN_OPTIMIZERS = ("sgd", "sgdm")  # Their steps are as long as the update, where the others' adapt.
 # The defaults that held for checkpoints of format 1, which hold no job.
@@ -146,6 +146,8 @@ class Privacy:
     dp_epsilon: float | None = options.number(None, "Cover all that is released by this client-level guarantee.")
     dp_delta: float | None = options.number(None, "The guarantee's delta; well below 1 / clients.", below=1)
     dp_clip: float | None = options.number(None, "A fixed bound on each client's update. By default it adapts.")
+    allow_few_clients: bool = options.switch(False, "Spend the budget on too few clients for a useful model.")
+    allow_test_overlap: bool = options.switch(False, "Release exact metrics of test files that are trained on too.")
 
     def __attrs_post_init__(self) -> None:
         if (self.dp_epsilon is None) != (self.dp_delta is None) or (self.dp_clip and not self.dp_epsilon):

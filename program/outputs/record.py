@@ -28,12 +28,14 @@ class RunRecord:
       train: The training clients.
       test: The test clients.
       facts: The completed job as JSON, so that resuming need not repeat the first pass. Never compared.
+      contents: What `first_pass.contents.check_all` gave.
     """
 
     settings: Mapping[str, Any]
     train: Population
     test: Population = attrs.field(factory=dict)
     facts: Mapping[str, Any] = attrs.field(factory=dict)
+    contents: Mapping[str, Any] = attrs.field(factory=dict)
 
     def to_bytes(self) -> bytes:
         return zlib.compress(json.dumps(attrs.asdict(self, recurse=False)).encode(), level=1)

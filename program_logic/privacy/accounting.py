@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import dp_accounting
@@ -18,14 +18,16 @@ class Mechanism(NamedTuple):
     noise_multiplier: float  # The noise's standard deviation over the most that one client moves the sum.
     sampling_rate: float = 1.0
 
-    def event(self, count: int) -> dp_accounting.DpEvent:
-        gaussian = dp_accounting.GaussianDpEvent(self.noise_multiplier)
-        return dp_accounting.SelfComposedDpEvent(
-            dp_accounting.PoissonSampledDpEvent(self.sampling_rate, gaussian), count
-        )
+
+class Thresholded(NamedTuple):
+    """A `Mechanism` over keys that are not declared. With chance `delta`, it shows one that a single client holds."""
+
+    noise_multiplier: float
+    sampling_rate: float
+    delta: float
 
 
-Events = Mapping[Mechanism, int]  # How many times each mechanism ran.
+Events = Mapping[Any, int]  # How many times each `Mechanism` or `Thresholded` ran.
 
 
 @attrs.frozen
@@ -44,8 +46,9 @@ class Budget:
 
     def spent(self, events: Events) -> float:
         """The epsilon of `events` at this delta. The grid of losses errs upward, typically by a part in 10,000."""
-        happened = tuple(sorted((mechanism, count) for mechanism, count in events.items() if count))
-        return _epsilon(happened, self.delta, self._grid)
+        happened = tuple(sorted((Mechanism(*each[:2]), count) for each, count in events.items() if count))
+        delta = self._delta_left(events)
+        return _epsilon(happened, delta, self._grid) if delta > 0 else math.inf
 
     def calibrate(self, sampling_rate: float = 1.0, count: int = 1, after: Events | None = None) -> Mechanism:
         """The least noise, to 0.1%, with which `count` runs of a mechanism fit in what `after` has left."""
@@ -57,18 +60,28 @@ class Budget:
 
         def event(inverse: float) -> dp_accounting.DpEvent:
             tried = [(Mechanism(max(guess / inverse, floor), sampling_rate), count)] if inverse else []
-            return dp_accounting.ComposedDpEvent([m.event(n) for m, n in (*(after or {}).items(), *tried)])
+            return dp_accounting.ComposedDpEvent([_event(m, n) for m, n in (*(after or {}).items(), *tried)])
 
         accountant = functools.partial(dp_accounting.pld.PLDAccountant, value_discretization_interval=self._grid)
         try:  # The margin covers the rounding by which `spent` differs.
-            found = dp_accounting.calibrate_dp_mechanism(accountant, event, 0.9998 * self.epsilon, self.delta, tol=1e-3)
+            found = dp_accounting.calibrate_dp_mechanism(
+                accountant, event, 0.9998 * self.epsilon, self._delta_left(after or {}), tol=1e-3
+            )
         except dp_accounting.mechanism_calibration.NoBracketIntervalFoundError:
             found = math.inf
         return Mechanism(max(guess / found, floor), sampling_rate)
 
+    def _delta_left(self, events: Events) -> float:
+        return self.delta - sum(each.delta * count for each, count in events.items() if isinstance(each, Thresholded))
+
     @property
     def _grid(self) -> float:
         return max(self.epsilon / 2000, 5e-5)
+
+
+def _event(mechanism: Mechanism | Thresholded, count: int) -> dp_accounting.DpEvent:
+    noise = dp_accounting.GaussianDpEvent(mechanism.noise_multiplier)
+    return dp_accounting.SelfComposedDpEvent(dp_accounting.PoissonSampledDpEvent(mechanism.sampling_rate, noise), count)
 
 
 @functools.lru_cache(maxsize=64)

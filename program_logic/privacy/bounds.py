@@ -11,40 +11,31 @@ from program_logic.data import packing, segments
 from program_logic.data import source as source_lib
 from program_logic.privacy.histograms import Bounds
 
-CLASSES = range(-100, 10_000)  # The labels that can be found without being declared.
 OCTAVES, OCTAVE_OF_ONE = 256, 126  # A magnitude's octave is OCTAVE_OF_ONE + ceil(log2(magnitude)).
-DROPPED_LABEL_BITS = 8
 _CLAMPED = ("labels", "features", "feature_values")
 _UNIT = 2**20
 
 
 @steps.named
 def count_bounded(_: tf.Tensor, data: packing.Clients, scale: tf.Tensor) -> histograms.Histograms:
-    """A site's histograms for the private first pass. In each, a client's part has an L2 norm of at most 1.
+    """A site's histograms of the size of its clients' values. In each, a client's part has an L2 norm of at most 1.
 
     `scale`, float64[width] or one number for all, multiplies the values first.
     """
     rows = counts.usable_rows(data)
-    labels, columns = counts.count_labels(rows), counts.count_columns(rows)
-    kinds, values = counts.count_rows(rows, labels), tf.bitcast(labels.keys, tf.float64)
-    classes = labels._replace(keys=tf.cast(values, tf.int64) - CLASSES.start)
-    classes = classes.where(tf.equal(values, tf.round(values)) & (values >= CLASSES.start) & (values < CLASSES.stop))
+    columns, sizes = counts.count_columns(rows), counts.by_client(rows, rows.client >= 0, rows.client)
     factors = tf.gather(scale, tf.minimum(columns.peaks.keys, tf.size(scale, tf.int64) - 1))
-    octaves, owners = _octave(columns.peaks.amounts * factors), columns.peaks.owners
-    top = tf.math.unsorted_segment_max(octaves, owners, tf.size(kinds.rows))
+    octaves, owners = octave(columns.peaks.amounts * factors), columns.peaks.owners
+    top = tf.math.unsorted_segment_max(octaves, owners, tf.size(sizes))
     squares = counts.by_client(rows, columns.squares.amounts * tf.square(factors), owners)
-    shares = labels.amounts / labels.owner_totals(labels.amounts)
+    held = columns.peaks.owner_totals(tf.ones_like(factors))
     return {
-        # One vote a client: for its highest kind of row, its largest value, its mean squared row norm with the bias.
-        "row_kinds": _sum(tf.reduce_max([at * tf.sign(n) for at, n in enumerate(kinds)], axis=0), tf.sign(kinds.rows)),
-        "peaks": _sum(tf.maximum(top, 0), top >= 0),
-        "norms": _sum(_octave(1 + squares / tf.maximum(kinds.rows, 1)), tf.sign(kinds.rows)),
-        # Shares that add up to 1: of its labels by their leading bits, and of its columns by the octave of their peak.
-        "labels": _sum(counts.float32_bits(values) // 2**DROPPED_LABEL_BITS, shares),
-        "typical": _sum(octaves, 1 / _keys_held(columns.peaks)),
-        # 1 / sqrt(k) for each of its k classes, and for each of its k pairs of a column and that octave.
-        "classes": _sum(classes.keys, tf.math.rsqrt(_keys_held(classes))),
-        "columns": _sum(columns.peaks.keys * OCTAVES + octaves, tf.math.rsqrt(_keys_held(columns.peaks))),
+        # One vote a client: for its largest value, and for its mean squared row norm with the bias.
+        "peaks": bounded_sum(tf.maximum(top, 0), top >= 0),
+        "norms": bounded_sum(octave(1 + squares / tf.maximum(sizes, 1)), tf.sign(sizes)),
+        # For each of its k columns: 1 / k to the octave of its peak, and 1 / sqrt(k) to the pair of it and that octave.
+        "typical": bounded_sum(octaves, 1 / held),
+        "columns": bounded_sum(columns.peaks.keys * OCTAVES + octaves, tf.math.rsqrt(held)),
     }
 
 
@@ -74,7 +65,11 @@ def count_clamped(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> h
     held = tf.switch_case(tf.cast(of, tf.int32), branches)
     first, last = (tf.searchsorted(labels, tf.bitcast(held.keys, tf.float64), side) for side in ("left", "right"))
     held = held.where((first < last) | tf.equal(tf.size(labels), 0))
-    return {"clamped": _sum(*clamp(held, tf.cast(max_keys, tf.int32), max_count, data.headers[:, packing.DIGEST])[1:])}
+    return {
+        "clamped": bounded_sum(
+            *clamp(held, tf.cast(max_keys, tf.int32), max_count, data.headers[:, packing.DIGEST])[1:]
+        )
+    }
 
 
 def clamp(held: counts.Counts, max_keys: tf.Tensor, max_count: tf.Tensor, seeds: tf.Tensor) -> counts.Counts:
@@ -92,8 +87,7 @@ def clamp(held: counts.Counts, max_keys: tf.Tensor, max_count: tf.Tensor, seeds:
 
 async def fingerprint(source: source_lib.SvmlightDataSource, loader: clients.ClientLoader) -> int:
     """A hash of every client's parsed data, the same on every runtime and wherever the files lie."""
-    low, high = map(int, (await histograms.sum_histograms(source, loader, _count_hashes))["halves"].sums)
-    return (low + high * 2**32 + 2**63) % 2**64 - 2**63
+    return histograms.sum_of_hashes(await histograms.sum_histograms(source, loader, _count_hashes))
 
 
 @steps.named
@@ -101,18 +95,18 @@ def _count_hashes(_: tf.Tensor, data: packing.Clients, __: tf.Tensor) -> histogr
     headers, faults = tf.unstack(data.headers, axis=1), tf.unstack(tf.not_equal(data.fault_causes, ""), axis=1)
     own, widths = _hashes(*headers, *faults), headers[packing.COLUMNS]
     columns = segments.ranges(tf.zeros_like(widths), widths), data.without_gaps(data.columns, packing.COLUMNS)
-    rows = tf.unstack(data.without_gaps(data.rows, packing.ROWS), axis=1)
-    terms = [_hashes(tf.repeat(own, widths), *columns), _hashes(tf.repeat(own, headers[packing.ROWS]), *rows), own]
-    return {"halves": histograms.histogram(tf.range(2), tf.bitcast(tf.reduce_sum(tf.concat(terms, 0)), tf.uint32))}
+    rows = _hashes(
+        tf.repeat(own, headers[packing.ROWS]), *tf.unstack(data.without_gaps(data.rows, packing.ROWS), axis=1)
+    )
+    weights = data.without_gaps(data.weights, packing.ROWS)
+    weighted = _hashes(rows, counts.float32_bits(weights))[tf.not_equal(weights, 1)]
+    terms = [own, _hashes(tf.repeat(own, widths), *columns), rows, weighted]
+    return histograms.hashes_to_sum(tf.concat(terms, 0))
 
 
-def _sum(keys: tf.Tensor, amounts: tf.Tensor) -> histograms.Histogram:
+def bounded_sum(keys: tf.Tensor, amounts: tf.Tensor) -> histograms.Histogram:
     """Rounding down to multiples of 1 / _UNIT keeps the bounds, and makes a sum exact in any order."""
     return histograms.histogram(keys, tf.floor(tf.cast(amounts, tf.float64) * _UNIT) / _UNIT)
-
-
-def _keys_held(held: counts.Counts) -> tf.Tensor:
-    return held.owner_totals(tf.ones_like(held.amounts))
 
 
 def _hashes(*parts: tf.Tensor) -> tf.Tensor:
@@ -120,6 +114,6 @@ def _hashes(*parts: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(tf.reshape(tf.fingerprint(stacked), [-1, 8]), tf.int64)
 
 
-def _octave(magnitudes: tf.Tensor) -> tf.Tensor:
+def octave(magnitudes: tf.Tensor) -> tf.Tensor:
     """From the float32's exponent, which is exact where a logarithm is not."""
     return tf.clip_by_value((counts.float32_bits(magnitudes) - 1) // 2**23, 0, OCTAVES - 1)

@@ -35,15 +35,7 @@ class GaussianQueries:
     def thresholded_parts(self, parts: Iterable[np.ndarray], size: int, share: float) -> Iterator[np.ndarray]:
         """`thresholded` for a histogram of `size` buckets that is too large to hold, a part at a time."""
         deviation = self._spend(share)
-        threshold = 1 - deviation * statistics.NormalDist().inv_cdf(FALSE_ALARM / size)
-        for part in parts:
-            noised = part + self._rng.normal(0, deviation, part.shape)
-            yield np.where(noised > threshold, noised, 0)
-
-    def quantile(self, histogram: np.ndarray, level: float, share: float) -> int | None:
-        """The bucket at quantile `level` of the thresholded histogram, or None if that is empty."""
-        cumulative = np.cumsum(self.thresholded(histogram, share))
-        return int(np.searchsorted(cumulative, level * cumulative[-1])) if cumulative[-1] else None
+        return (above_threshold(part + self._rng.normal(0, deviation, part.shape), deviation, size) for part in parts)
 
     def _spend(self, share: float) -> float:
         if not 0 < share <= 1 or not self._precision:
@@ -51,3 +43,14 @@ class GaussianQueries:
         spent = share * self._precision
         self._precision -= spent
         return 1 / math.sqrt(spent)
+
+
+def above_threshold(noised: np.ndarray, deviation: float, size: int, false_alarm: float = FALSE_ALARM) -> np.ndarray:
+    """`noised`, with 0 up to a threshold that one of `size` buckets of at most 1 passes with chance `false_alarm`."""
+    return np.where(noised > 1 - deviation * statistics.NormalDist().inv_cdf(false_alarm / size), noised, 0)
+
+
+def quantile(histogram: np.ndarray, level: float) -> int | None:
+    """The bucket at quantile `level`, or None if the histogram is empty."""
+    cumulative = np.cumsum(histogram)
+    return int(np.searchsorted(cumulative, level * cumulative[-1])) if cumulative[-1] else None

@@ -1,11 +1,12 @@
-"""Private histograms. The noise and the thresholds are python-dp's, which draws its own secure randomness."""
+"""Private histograms. The noise is python-dp's, which draws its own secure randomness."""
 
 import math
+import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import attrs
-from pydp.algorithms import numerical_mechanisms, partition_selection
+from pydp.algorithms import numerical_mechanisms
 
 from program_logic import errors
 
@@ -31,8 +32,8 @@ class Bounds:
 class PrivateHistogram:
     """Releases sums whose contributions respect `bounds`, with (epsilon, delta)-privacy for each client.
 
-    Noise is scaled in units of `max_count`, in which a client adds at most 1 to a key, as python-dp's
-    thresholds assume.
+    An open domain shows only the keys whose noised sum passes a threshold (Wilson et al., "Differentially Private
+    SQL with Bounded User Contribution", 2020).
     """
 
     epsilon: float
@@ -55,15 +56,9 @@ class PrivateHistogram:
         """The noised `counts`, of every key of `domain` if closed, and how they were made."""
         name, mechanism, deviation = min(self._mechanisms(), key=lambda candidate: candidate[2])
         unit = self.bounds.max_count
-        if self.closed:
-            threshold = None
-            noised = {key: mechanism.add_noise(sums.get(key, 0.0) / unit) for key in domain}
-        else:
-            strategy = partition_selection.create_partition_strategy(
-                name, self.epsilon, self.delta, self.bounds.max_keys
-            )
-            threshold = strategy.threshold * unit
-            noised = {key: strategy.noised_value_if_should_keep(sums[key] / unit) for key in sorted(sums)}  # type: ignore[type-var]
+        keys = domain if self.closed else sorted(sums)  # type: ignore[type-var]
+        noised = {key: mechanism.add_noise(sums.get(key, 0.0) / unit) * unit for key in keys}
+        threshold = None if self.closed else self._threshold(name, deviation) * unit
         return {
             "epsilon": self.epsilon,
             "delta": 0.0 if self.closed and name == "laplace" else self.delta,
@@ -73,8 +68,18 @@ class PrivateHistogram:
             "threshold": threshold,
             "max_keys_per_client": self.bounds.max_keys,
             "max_count_per_key": unit,
-            "counts": {key: count * unit for key, count in noised.items() if count is not None},
+            "counts": {key: count for key, count in noised.items() if threshold is None or count > threshold},
         }
+
+    def _threshold(self, name: str, deviation: float) -> float:
+        """In units of `max_count`: what any of the keys that one client alone holds passes with a chance of delta.
+
+        It has at most `max_keys` of them, each with a sum of at most 1.
+        """
+        chance = self.delta / self.bounds.max_keys
+        if name == "laplace":
+            return 1 + deviation / math.sqrt(2) * max(math.log(0.5 / chance), 0)
+        return 1 - deviation * statistics.NormalDist().inv_cdf(chance / 2)
 
     def _mechanisms(self) -> Iterable[tuple[str, Any, float]]:
         """Each mechanism that applies, with its name and standard deviation."""
@@ -82,7 +87,7 @@ class PrivateHistogram:
         yield "laplace", laplace, math.sqrt(2) * laplace.diversity
         # Once exp(epsilon) overflows, python-dp's Gaussian calibration comes out as no noise at all.
         if self.delta and self.epsilon <= 500:
-            # In an open domain python-dp gives half of delta to the threshold.
+            # In an open domain, half of delta goes to the threshold.
             delta = self.delta if self.closed else self.delta / 2
             gaussian = numerical_mechanisms.GaussianMechanism(self.epsilon, delta, math.sqrt(self.bounds.max_keys))
             yield "gaussian", gaussian, gaussian.std

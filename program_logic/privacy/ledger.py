@@ -17,7 +17,7 @@ from program_logic.privacy import accounting
 
 SECRET_BYTES = 32
 
-Record = dict[str, Any]  # JSON: {question, noise_multiplier, sampling_rate}, a charge, or {question, answer}.
+Record = dict[str, Any]  # JSON: a charge, with `question` and a mechanism's fields, or {question, answer}.
 
 
 class Ledger:
@@ -28,13 +28,13 @@ class Ledger:
         if len(secret) != SECRET_BYTES:
             raise ValueError(f"A secret has {SECRET_BYTES} bytes.")
         self._secret, self._append = secret, append
-        self._events: collections.Counter[accounting.Mechanism] = collections.Counter()
-        self._before: dict[str, collections.Counter[accounting.Mechanism]] = {}
+        self._events: collections.Counter[Any] = collections.Counter()
+        self._before: dict[str, collections.Counter[Any]] = {}
         self._answers: dict[str, str] = {}
         for record in records:
             self._note(record)
 
-    def name(self, *parts: str | int | float | accounting.Mechanism) -> str:
+    def name(self, *parts: object) -> str:
         """A name for a question or an answer, which without the secret tells nothing of `parts`."""
         return self._derive("name", *parts)[:16].hex()
 
@@ -43,11 +43,11 @@ class Ledger:
         key = int.from_bytes(self._derive("key", question, purpose)[:16])
         return np.random.Generator(randomgen.AESCounter(key=key))
 
-    def events(self, before: str | None = None) -> collections.Counter[accounting.Mechanism]:
+    def events(self, before: str | None = None) -> collections.Counter[Any]:
         """All that has been charged, or what had been when the question `before` was first asked."""
         return collections.Counter(self._before.get(before or "", self._events))
 
-    def charge(self, question: str, mechanism: accounting.Mechanism) -> None:
+    def charge(self, question: str, mechanism: accounting.Mechanism | accounting.Thresholded) -> None:
         if question not in self._before:
             self._write({"question": question, **mechanism._asdict()})
 
@@ -69,4 +69,5 @@ class Ledger:
             self._answers[record["question"]] = record["answer"]
         else:
             self._before[record["question"]] = self._events.copy()
-            self._events[accounting.Mechanism(record["noise_multiplier"], record["sampling_rate"])] += 1
+            kind = accounting.Thresholded if "delta" in record else accounting.Mechanism
+            self._events[kind(*(record[name] for name in kind._fields))] += 1

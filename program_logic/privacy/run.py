@@ -10,14 +10,17 @@ from program_logic import defaults, errors
 from program_logic.computations import clients
 from program_logic.computations.aggregation import averaging as averaging_lib
 from program_logic.computations.aggregation import private_steps
-from program_logic.computations.first_pass import summaries
+from program_logic.computations.first_pass import histograms, summaries
 from program_logic.data import source as source_lib
-from program_logic.privacy import accounting, attempts, bounds, first_pass, gaussian, sampling
+from program_logic.privacy import accounting, attempts, bounds, gaussian, sampling
 from program_logic.privacy import ledger as ledger_lib
+from program_logic.privacy.first_pass import summary as first_pass
 
 log = logging.getLogger("fedlight")
 
 SPARE_ATTEMPTS = 0.05  # Budgeted on top of the rounds, so that a few discarded attempts do not cut the run short.
+MOST_KEYS = 1024  # That one client may add to, where keys are discovered.
+_CLIENTS_PER_NOISE = 10  # The fewest clients, over the noise multiplier of one query that takes the whole budget.
 _SERVER_EPSILON = 1e-3  # Larger than without privacy, or an adaptive optimizer would blow up pure noise.
 _RECORDED_FIELDS = (
     "labels loss architecture hidden_units scaled target_mean target_scale "
@@ -27,50 +30,73 @@ _RECORDED_FIELDS = (
 
 @attrs.frozen
 class Plan:
-    """What a run fixes before round 1, as JSON values. Resuming needs the same plan."""
+    """What a run fixes before round 1, as JSON values. Resuming needs the same plan.
+
+    `sites` is the number of sites that cohorts are dealt to, where the runtime leaves that open. It is fixed, since
+    another would round the sums otherwise, and a round that is repeated after a crash would be charged again.
+    """
 
     noise_multiplier: float
     sampling_rate: float
     initial_clip: float
     adaptive_clip: bool
+    sites: int | None = None
 
 
 @attrs.define
 class PrivateRun:
-    """A new run calls `survey`, then `choose`. Any run then calls `begin`, with the plan that `choose` gave."""
+    """A new run calls `survey`, then `choose`. Any run then calls `begin`, with the plan that `choose` gave.
+
+    Attributes:
+      source: The training clients.
+      budget: What may be spent on them.
+      ledger: The run's secret, and what it has spent.
+      total_rounds: How many rounds the budget is divided over.
+      reading: Whatever shapes the rows besides the loader's settings, such as a hash of the preprocessing code.
+      allow_few_clients: Whether to spend the budget on too few clients for a useful model.
+    """
 
     source: source_lib.SvmlightDataSource
     budget: accounting.Budget
     ledger: ledger_lib.Ledger
     total_rounds: int
-    _fingerprint: int | None = attrs.field(default=None, init=False)
+    reading: str = ""
+    allow_few_clients: bool = False
+    _fingerprints: dict[clients.ClientLoader, int] = attrs.field(factory=dict, init=False)
+
+    async def discover(self, loader: clients.ClientLoader, count: histograms.CountFn) -> histograms.Histogram:
+        """The keys that many clients hold, with their noised sums, for a part of epsilon and a tenth of delta.
+
+        Args:
+          count: Gives one histogram, "cells", in which a client has at most `MOST_KEYS` keys and an L2 norm of 1.
+
+        Raises:
+          UserError: If the clients are too few, or the budget is spent.
+        """
+        mechanism = accounting.Thresholded(self._first_pass_noise(), 1.0, self.budget.delta / 10)
+        question = await self._charge(loader, mechanism, count.__name__)
+        keys, sums = (await histograms.sum_histograms(self.source, loader, count))["cells"]
+        noised = sums + self.ledger.randomness(question, "noise").normal(0, mechanism.noise_multiplier, len(keys))
+        shown = gaussian.above_threshold(noised, mechanism.noise_multiplier, MOST_KEYS, mechanism.delta)
+        found = histograms.Histogram(keys, shown).take(shown > 0)
+        self._settle(question, repr(found.keys.tolist()).encode(), found.sums)
+        return found
 
     async def survey(self, loader: clients.ClientLoader, declared: summaries.Declared) -> summaries.PopulationSummary:
         """`summaries.survey` with privacy, charged to the ledger. A bad file counts as an empty one.
 
         Raises:
-          UserError: If the width is not declared, the budget is spent, or the clients are too few to find the labels.
+          UserError: If the width is not declared, the budget is spent, or the clients are too few.
         """
-        width, population = first_pass.declared_width(loader), len(self.source.clients)
-        if self.budget.delta >= 1 / population:
+        first_pass.declared_width(loader)
+        mechanism = accounting.Mechanism(self._first_pass_noise())
+        if self.budget.delta >= 1 / len(self.source.clients):
             log.warning("Warning: a `dp_delta` of 1 / clients or more allows for giving away a whole client.")
-        # It takes 2% to 25% of the budget, counted in 1 / noise**2: no more than makes its noise small beside the
-        # population.
-        whole = self.budget.calibrate().noise_multiplier
-        mechanism = accounting.Mechanism(min(max(population / 400, 2 * whole), 7 * whole))
-        question = self.ledger.name(await self._data(loader), width, repr(declared), mechanism)
-        events = self.ledger.events(before=question)
-        events[mechanism] += 1
-        if self.budget.spent(events | self.ledger.events()) > 0.9 * self.budget.epsilon:
-            raise errors.UserError("earlier tries in this output folder have spent too much of the privacy budget.")
-        self.ledger.charge(question, mechanism)
+        question = await self._charge(loader, mechanism, declared)
         queries = gaussian.GaussianQueries(mechanism.noise_multiplier, self.ledger.randomness(question, "noise"))
         summary = await first_pass.summarise(self.source, loader, declared, queries)
-        answer = attempts.digest(
-            repr(summary.spec).encode(), summary.row_square, summary.scale if summary.spec.scaled else ()
-        )
-        if not self.ledger.settle(question, self.ledger.name(answer)):
-            raise errors.UserError("the training files changed while the first pass was reading them.")
+        scale = () if summary.scale is None else summary.scale
+        self._settle(question, repr(summary.spec).encode(), summary.row_square, scale)
         return summary
 
     def choose(
@@ -90,7 +116,8 @@ class PrivateRun:
             server_epsilon=_SERVER_EPSILON,
         )
         one_step = chosen.client.learning_rate * math.sqrt(summary.row_square + 1) / 4
-        return chosen, Plan(*mechanism, initial_clip=clip or one_step, adaptive_clip=clip is None)
+        sites = self.source.sites if isinstance(self.source.sites, int) else None
+        return chosen, Plan(*mechanism, initial_clip=clip or one_step, adaptive_clip=clip is None, sites=sites)
 
     async def begin(self, loader: clients.ClientLoader, chosen: defaults.Hyperparameters, plan: Plan) -> "PrivateParts":
         """Reads every client, unless `survey` has: a round is a replay only if nobody's data has changed.
@@ -98,14 +125,17 @@ class PrivateRun:
         Were only the cohort's data compared, the first round to differ would show who was sampled when.
         """
         schedule = chosen.server(self.total_rounds).cosine_rounds
-        context = self.ledger.name(await self._data(loader), _describe(chosen), repr(plan), str(schedule))
+        context = self.ledger.name(await self._data(loader), _describe(chosen), _describe(plan), str(schedule))
         mechanism = accounting.Mechanism(plan.noise_multiplier, plan.sampling_rate)
         hooks = attempts.Attempts(self.ledger, self.budget, mechanism, self.total_rounds, context)
         mean = private_steps.private_averaging(
             plan.noise_multiplier, chosen.clients_per_round, plan.initial_clip, plan.adaptive_clip
         )
+        source = self.source
+        if plan.sites and isinstance(source.sites, int):
+            source = source_lib.SvmlightDataSource(source.clients, source.seed, plan.sites)
         return PrivateParts(
-            sampling.PoissonDataSource(self.source, plan.sampling_rate, hooks.cohort_randomness), mean, hooks
+            sampling.PoissonDataSource(source, plan.sampling_rate, hooks.cohort_randomness), mean, hooks
         )
 
     def spent(self) -> dict[str, Any]:
@@ -119,10 +149,38 @@ class PrivateRun:
             "events": [{**mechanism._asdict(), "count": count} for mechanism, count in events.items()],
         }
 
+    def _first_pass_noise(self) -> float:
+        """It takes 2% to 25% of the budget, in 1 / noise**2: no more than makes its noise small beside the clients."""
+        population, whole = len(self.source.clients), self.budget.calibrate().noise_multiplier
+        if population < (needed := math.ceil(_CLIENTS_PER_NOISE * whole)) and not self.allow_few_clients:
+            raise errors.UserError(
+                f"hiding each of {population:,} clients at epsilon {self.budget.epsilon:g} takes more noise than they "
+                f"have signal. It would take at least {needed:,} clients, and a good model often ten times as many. "
+                "Nothing was spent. `allow_few_clients` goes on regardless."
+            )
+        return min(max(population / 400, 2 * whole), 7 * whole)
+
+    async def _charge(
+        self, loader: clients.ClientLoader, mechanism: accounting.Mechanism | accounting.Thresholded, asked: object
+    ) -> str:
+        """Names a pass by the settings too. Otherwise a new charge would tell whether they change anyone's rows."""
+        settings = self.reading, loader.features.settings(), asked, mechanism
+        question = self.ledger.name(await self._data(loader), *settings)
+        events = self.ledger.events(before=question)
+        events[mechanism] += 1
+        if self.budget.spent(events | self.ledger.events()) > 0.9 * self.budget.epsilon:
+            raise errors.UserError("earlier tries in this output folder have spent too much of the privacy budget.")
+        self.ledger.charge(question, mechanism)
+        return question
+
+    def _settle(self, question: str, *answer: Any) -> None:
+        if not self.ledger.settle(question, self.ledger.name(attempts.digest(*answer))):
+            raise errors.UserError("the training files changed while the first pass was reading them.")
+
     async def _data(self, loader: clients.ClientLoader) -> int:
-        if self._fingerprint is None:
-            self._fingerprint = await bounds.fingerprint(self.source, loader)
-        return self._fingerprint
+        if loader not in self._fingerprints:
+            self._fingerprints[loader] = await bounds.fingerprint(self.source, loader)
+        return self._fingerprints[loader]
 
 
 @attrs.frozen

@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import os
 import pathlib
 import pickle
 import re
@@ -138,7 +139,11 @@ def test_no_output_tells_how_long_a_round_took(unbroken, killed):
     assert " left" not in killed[1]
 
 
-def test_a_killed_run_resumes_bit_for_bit_and_spends_nothing_twice(root, unbroken, killed, tmp_path):
+def test_a_killed_run_resumes_bit_for_bit_on_other_cores_and_spends_nothing_twice(
+    root, unbroken, killed, tmp_path, monkeypatch
+):
+    cores = len(os.sched_getaffinity(0))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores + 1))
     output = shutil.copytree(killed[0], tmp_path / "out")
     run(words(root, output))
     assert (summary(output), metrics(output)) == (summary(unbroken), metrics(unbroken))
@@ -148,8 +153,10 @@ def test_a_killed_run_resumes_bit_for_bit_and_spends_nothing_twice(root, unbroke
 def test_a_replay_on_changed_data_is_new_from_its_first_round_and_stops_in_budget(root, unbroken, killed, tmp_path):
     output, train = shutil.copytree(killed[0], tmp_path / "out"), shutil.copytree(root / "train", tmp_path / "train")
     (train / "rare.svm").write_text((train / "rare.svm").read_text().replace("1e12", "2e12"))  # Of the same size.
-    with pytest.raises(training.StopTraining, match="budget is spent"):
+    with pytest.raises(UserError, match="training clients' rows have changed"):
         run(words(root, output, f"--train_data={train}"))
+    with pytest.raises(training.StopTraining, match="budget is spent"):
+        run(words(root, output, f"--train_data={train}", "--on_changed_file=reread"))
     privacy, rows = summary(output)["privacy"], metrics(output)
     assert rows[21]["clip"] != metrics(unbroken)[21]["clip"]
     assert (privacy["events"][1]["count"], len(rows), summary(output)["round"]) == (42, 33, 33)
@@ -178,10 +185,17 @@ def test_the_example_on_the_privacy_page(root, tmp_path, monkeypatch):
     assert 1.9 < names["spent"]["epsilon"] < 2
 
 
-def test_a_training_file_among_the_test_files_gets_a_warning(root, tmp_path, caplog):
+@pytest.mark.parametrize("link", [None, pathlib.Path.symlink_to, pathlib.Path.hardlink_to])
+def test_a_training_file_among_the_test_files_stops_the_run_at_no_cost(root, tmp_path, link):
+    test = tmp_path / "linked.svm" if link else root / "train/000.svm"
+    if link:
+        link(test, root / "train/000.svm")
+    arguments = words(root, tmp_path / "out", f"--test_data={test}", "--dp_epsilon=1e-9")
+    with pytest.raises(UserError, match="is a training file too"):
+        run(arguments)
     with pytest.raises(UserError, match="`dp_epsilon`"):
-        run(words(root, tmp_path, f"--test_data={root}/train/000.svm", "--dp_epsilon=1e-9"))
-    assert "are test files too" in caplog.text
+        run([*arguments, "--allow_test_overlap"])
+    assert not (tmp_path / "out/checkpoints/privacy/ledger.jsonl").read_bytes()
 
 
 def test_a_run_that_an_earlier_release_began_repeats_its_rounds_at_no_charge(tmp_path, monkeypatch):

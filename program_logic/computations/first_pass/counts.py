@@ -27,7 +27,8 @@ class Counts(NamedTuple):
 
     def owner_totals(self, values: tf.Tensor) -> tf.Tensor:
         """For each entry, the sum of `values` over its client's entries."""
-        return tf.gather(tf.math.segment_sum(values, self.owners), self.owners)
+        size = tf.maximum(tf.reduce_max(self.owners), 0) + 1
+        return tf.gather(tf.math.unsorted_segment_sum(values, self.owners, size), self.owners)
 
 
 class RowKinds(NamedTuple):

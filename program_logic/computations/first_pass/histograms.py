@@ -51,9 +51,25 @@ def votes(keys: tf.Tensor) -> Histogram:
     return histogram(keys, tf.ones_like(keys, tf.float64))
 
 
+def hashes_to_sum(hashes: tf.Tensor) -> Histograms:
+    """What a site sends so that `sum_of_hashes` can add up int64 `hashes` exactly: the two halves of its own sum."""
+    return {"halves": histogram(tf.range(2), tf.bitcast(tf.reduce_sum(hashes), tf.uint32))}
+
+
+def sum_of_hashes(found: Histograms) -> int:
+    """The sum as an int64, wrapped around."""
+    low, high = map(int, found["halves"].sums)
+    return (low + high * 2**32 + 2**63) % 2**64 - 2**63
+
+
 @steps.builder("histograms", kind="statistics")
-@functools.lru_cache(maxsize=32)
 def build_histograms(loader: clients.ClientLoader, count: CountFn) -> tff.Computation:
+    """`trace_histograms` as a step of a job, which every site takes part in. `count` must be `steps.named`."""
+    return trace_histograms(loader, count)
+
+
+@functools.lru_cache(maxsize=32)
+def trace_histograms(loader: clients.ClientLoader, count: CountFn) -> tff.Computation:
     """(<float64[?]@SERVER, {string[?]}@CLIENTS> -> `Histograms`@SERVER), with the sites' buckets end to end."""
     vector = tff.TensorType(np.float64, [None])
 
@@ -85,7 +101,7 @@ def build_histograms(loader: clients.ClientLoader, count: CountFn) -> tff.Comput
 async def sum_histograms(
     source: source_lib.SvmlightDataSource,
     loader: clients.ClientLoader,
-    count: CountFn,
+    count: CountFn | tff.Computation,
     argument: Any = (),
     trim: Callable[[Histograms], Histograms] = dict,
 ) -> Histograms:
@@ -94,13 +110,14 @@ async def sum_histograms(
     Args:
       source: The clients.
       loader: Reads them.
-      count: Runs at each site. Equal functions share one traced computation.
+      count: Runs at each site. Or a computation that was traced from such a function.
       argument: Numbers for `count`.
       trim: Drops the buckets that are not needed from a partial sum, to save memory.
     """
+    computation = count if isinstance(count, tff.Computation) else build_histograms(loader, count)
     parts: list[Histograms] = []
     for group in source.everyone():
-        parts.append(await materialize(build_histograms(loader, count)(np.asarray(argument, np.float64), group)))
+        parts.append(await materialize(computation(np.asarray(argument, np.float64), group)))
         sizes = [sum(len(keys) for keys, _ in part.values()) for part in parts]
         # Adding up only when the rest has outgrown the first keeps both time and memory in proportion.
         if len(parts) > 256 or sum(sizes[1:]) > sizes[0] + 2**22:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from program_logic import errors
 from program_logic.computations import clients, steps
@@ -172,6 +173,16 @@ def count_sizes(paths: tf.Tensor, data: packing.Clients, kinds: tf.Tensor) -> Hi
     powers = tf.constant([0, *(2**power for power in range(31))])
     sizes = tf.cast(tf.gather(powers, tf.searchsorted(powers, rows)), tf.float64)
     return {"sizes": Histogram(tf.range(tf.size(paths, tf.int64)), sizes)}
+
+
+@steps.builder("contents", kind="training")  # So that a run can be resumed while a site is down.
+def build_contents(loader: clients.ClientLoader) -> tff.Computation:
+    """The histograms of `contents.check`: the clients' number, and the sum of their fingerprints."""
+    return histograms.trace_histograms(loader, _count_contents)
+
+
+def _count_contents(paths: tf.Tensor, data: packing.Clients, _: tf.Tensor) -> Histograms:
+    return histograms.hashes_to_sum(data.fingerprints) | {"clients": histograms.totals([tf.size(paths)])}
 
 
 def _trim(found: Histograms) -> Histograms:

@@ -16,6 +16,7 @@ import program_logic as fl
 from program.runtimes import remote
 from program.runtimes.embedded import EmbeddedContext
 from program.runtimes.workers import addresses, coordinator, retries
+from program_logic.computations.first_pass import contents
 from program_logic.data.population.listing import list_clients
 from program_logic.data.source import SvmlightDataSource
 from program_logic.errors import DataError, SiteError, UserError
@@ -239,3 +240,18 @@ def test_addresses():
             addresses.parse_workers(entries)
     with pytest.raises(UserError, match="only with `tls_dir`"), remote.remote_workers({"a": "127.0.0.1:1"}):
         pass
+
+
+def test_resuming_compares_the_rows_at_each_site_and_does_without_one_that_is_down(workers, runtime_on, small_job):
+    def check(saved):
+        runtime = runtime_on(min_sites=2)
+        with tff.framework.get_context_stack().install(runtime):
+            source = SvmlightDataSource(listed, sites=runtime.sites)
+            return asyncio.run(contents.check("training", source, small_job().loader, saved, stop=True))
+
+    listed = runtime_on().list_clients(FOLDER)
+    saved = check(None)
+    workers["west"].stop()
+    assert check(saved) == saved
+    with pytest.raises(fl.UserError, match=r"have changed since the checkpoint, at north\."):
+        check(saved | {"sites": saved["sites"] | {"north": saved["sites"]["north"] + 1}})

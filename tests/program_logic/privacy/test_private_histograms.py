@@ -67,3 +67,22 @@ def test_sums_are_bounded_for_each_client_of_a_site(in_process, population_of, p
     texts = "-1 1:-1 2:-1\n-1 2:-1\n-1 2:1 3:1.5\n", "7 1:-5 3:100\n7 1:1\n-0 5000:1\n", "0.5 1:0.5\n", "", "bad\n"
     source = population_of(*texts)
     assert asyncio.run(bounds.clamped_sums(source, private_loader, of, Bounds(1, 2), labels)) == expected
+
+
+@pytest.mark.parametrize(("epsilon", "keys", "count"), [(5, 1, 16), (5, 16, 16), (1, 64, 1), (50, 4, 0.5)])
+def test_neighbouring_populations_differ_by_no_more_than_epsilon_and_delta(epsilon, keys, count):
+    """The client fills every key that it may: first keys that nobody else holds, and then keys at the threshold."""
+    delta, draws = 0.01, 40_000 // (keys + 4)
+    histogram = PrivateHistogram(epsilon, delta, Bounds(keys, count), closed=False)
+
+    def shown(amount):
+        sums = dict.fromkeys(range(keys), amount) if amount else {}
+        return np.mean([bool(histogram.release(sums)["counts"]) for _ in range(draws)])
+
+    threshold = histogram.release({})["threshold"]
+    for others in 0, threshold / 2:
+        without = shown(others)
+        assert shown(others + count) <= np.exp(epsilon) * (without + bool(others) * 5 / draws) + delta + 5 * np.sqrt(
+            delta / draws
+        )
+    assert shown(2 * threshold) > 0.95

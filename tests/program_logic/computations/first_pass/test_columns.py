@@ -56,12 +56,12 @@ def test_columns_of_few_values_are_exact_in_every_layout(robust, as_svmlight):
 
 
 def test_wide_counts_get_quantiles_for_the_commonest_columns_only(robust):
-    common = " ".join(f"{index}:{index}" for index in range(1, 257))
-    found = robust(f"1 {common} 5000000:4\n0 {common} 300:2\n", "1 7:x 9:9\n", "1 400:1\n 401:1\n", skip=True).columns
-    assert (found.common.tolist(), found.counts) == (list(range(1, 257)), True)
+    common = "".join(f"{row % 2} " + " ".join(f"{i}:{i}" for i in range(1, 301)) + "\n" for row in range(30))
+    found = robust(f"{common}1 5000000:4\n0 350:2\n", "1 7:x 9:9\n", "1 400:1\n 401:1\n", skip=True).columns
+    assert (found.common.tolist(), found.counts) == (list(range(1, 301)), True)
     np.testing.assert_array_equal(found.quantiles.T, np.tile(found.common, (128, 1)))
-    assert found.frequency[[0, 7, 300, 400, 5000000]].tolist() == [0, 2, 1, 0, 1]
-    assert found.size[[0, 300, 5000000]].tolist() == [1, 2, 4]
+    assert found.frequency[[0, 7, 350, 400, 5000000]].tolist() == [0, 30, 1, 0, 1]
+    assert found.size[[0, 350, 5000000]].tolist() == [1, 2, 4]
 
 
 def test_sites_send_no_largest_value_unless_asked(in_process, plain_loader, population_of):
