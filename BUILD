@@ -53,6 +53,7 @@ py_library(
         [
             "program_logic/*.py",
             "program_logic/privacy/**/*.py",
+            "program_logic/review/*.py",
         ],
         exclude = BASE + TRAINING,
     ),
@@ -70,7 +71,10 @@ CLI = [
 ]
 
 COMMANDS = {
+    "audit": [":runtimes"],
     "certificates": [":runtimes"],
+    "evaluate": [":wiring"],
+    "export": [":outputs"],
     "main": [":wiring"],
     "partition": [":outputs"],
     "plan": [":wiring"],
@@ -94,8 +98,7 @@ py_library(
     ]),
     deps = [
         ":cli",
-        ":models",
-        ":training",
+        ":processes",
     ],
 )
 
@@ -107,7 +110,8 @@ py_library(
     ]),
     deps = [
         ":cli",
-        ":computations",
+        ":outputs",
+        ":processes",
     ],
 )
 
@@ -149,14 +153,17 @@ py_library(
         "examples/**/*.py",
         "tools/*.py",
     ]),
-    data = glob(["examples/**/*.yaml"]),
+    data = glob([
+        "deploy/*",
+        "examples/**/*.yaml",
+    ]),
     deps = [":fedlight"],
 )
 
 TESTS = {
     "tests/program/outputs": [":scripts"],
     "tests/program/runtimes": [":fedlight"],
-    "tests/program/site": [":fedlight"],
+    "tests/program/site": [":scripts"],
     "tests/program_logic/computations": [
         ":processes",
         ":runtimes",

@@ -11,6 +11,8 @@ COMMANDS = {
     "partition": ("partition", "Split one file into clients."),
     "stats": ("stats", "Describe a population, as JSON, without collecting its rows."),
     "predict": ("predict", "Score a file with a released model."),
+    "evaluate": ("evaluate", "Score released models on any clients, without collecting their rows."),
+    "export": ("export", "Write a released model for ONNX Runtime or LIBLINEAR."),
     "worker": ("worker", "Serve one host's clients to a coordinator."),
     "audit": ("audit", "Verify a worker's audit log, and sum it up by job."),
     "certificates": ("certificates", "Make the certificates for a coordinator and its workers."),

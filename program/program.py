@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import logging
 from collections.abc import Coroutine
 from typing import Any
@@ -41,15 +42,16 @@ async def _train(
 ) -> None:
     # These import TensorFlow, which a refused or finished run does not wait for.
     from program import ledger
-    from program.outputs import checkpoints, managers, releases, report
+    from program.outputs import checkpoints, managers, releases
     from program_logic import processes, training, training_rounds, user_code
     from program_logic.computations.first_pass import contents
     from program_logic.models import serving
+    from program_logic.review import findings
 
     job, outputs = settings.job, settings.outputs
 
     # The data sources. A private run reads its training clients only through a ledger of what it has spent.
-    train_data_source = runtime.source(train, job.rounds.seed)
+    all_clients = train_data_source = runtime.source(train, job.rounds.seed)
     test_data_source = runtime.source(test) if test else None
     resuming = folder.saved_round is not None
     private_run = ledger.open_private_run(job, train_data_source, test, folder.checkpoints / "privacy", resuming)
@@ -88,19 +90,16 @@ async def _train(
     model_output_manager = releases.ModelManager(
         folder.model, folder.periodic_models, lambda path, weights: serving.export_model(path, built.model, weights)
     )
-    result_manager = releases.SummaryManager(
-        folder.summary,
-        lambda: {"task": built.model.spec.task, "privacy": private_run and private_run.spent()},
-        folder.report,
-        lambda path, result: report.write_report(
-            path,
-            metrics_dir=folder.metrics,
-            evaluation=result.evaluation,
-            model=built.model,
-            weights=result.weights,
-            privacy=private_run.spent() if private_run else None,
-            command=["python", "-m", "program.main", *flags.words(settings)],
-        ),
+    result_manager = managers.ResultManager(
+        folder,
+        built.model,
+        review=functools.partial(findings.review_run, built, all_clients, test_data_source),
+        describe=lambda result: {
+            "task": built.model.spec.task,
+            "privacy": private_run and private_run.spent(),
+            "model": built.explain_model(result.validation),
+        },
+        command=["python", "-m", "program.main", *flags.words(settings)],
     )
     with managers.metrics_managers(folder, job.total_rounds, job.private) as by_round:
         train_metrics, validation_metrics, test_metrics = by_round

@@ -22,6 +22,7 @@ from program_logic.data.source import SvmlightDataSource
 from program_logic.job import Job, Reading
 from program_logic.models import model as model_lib
 from program_logic.privacy.run import PrivateRun
+from program_logic.review.importance import Importance, measure_importance
 
 log = logging.getLogger("fedlight")
 
@@ -56,8 +57,9 @@ class Processes:
         if self.job.released:
             path = self.job.reading.preprocessing_fns
             functions = user_code.load_functions(path) if path else {}
-            return clients.ClientLoader(features_lib.Features.from_settings(self.job.released["features"], functions))
-        loader = copy.copy(build_loader(self.job.reading, self.job.private, tuple(self.job.files.values())))
+            loader = clients.ClientLoader(features_lib.Features.from_settings(self.job.released["features"], functions))
+        else:
+            loader = copy.copy(build_loader(self.job.reading, self.job.private, tuple(self.job.files.values())))
         loader.processes = self
         return loader
 
@@ -124,10 +126,19 @@ class Processes:
         log.info("%s Rates: %s.", found["reason"], ", ".join(f"{name} {rate:g}" for name, rate in rates.items()))
         return {"architecture": architecture, **found, "rates": rates}
 
-    def evaluator(self, source: SvmlightDataSource) -> evaluation.Evaluator:
-        """Scores weights on the clients of `source`."""
+    def evaluator(self, source: SvmlightDataSource, fraction: float = 1) -> evaluation.Evaluator:
+        """Scores weights on the clients of `source`: on all their rows, or on a `validation_fraction` of them."""
         skip = self.job.reading.skip_bad_clients
-        return evaluation.Evaluator(self.model, source, loader=self.loader, skip_bad_clients=skip)
+        return evaluation.Evaluator(self.model, source, loader=self.loader, skip_bad_clients=skip, fraction=fraction)
+
+    async def importance(
+        self, weights: model_lib.Weights, source: SvmlightDataSource, fraction: float = 1
+    ) -> list[Importance]:
+        """The features' importance, on the rows that `evaluator` scores."""
+        skip = self.job.reading.skip_bad_clients
+        return await measure_importance(
+            self.model, weights, source, loader=self.loader, skip_bad_clients=skip, fraction=fraction
+        )
 
 
 @steps.builder("round", kind="training")

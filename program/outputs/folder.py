@@ -21,10 +21,11 @@ from program_logic import errors, job
 
 log = logging.getLogger("fedlight")
 
+_TABLES = ("coefficients.csv", "metrics/importance.csv", "metrics/sites.csv")  # Not every ending has each.
 # What the last checkpoint can give again. A user's own files in model/ are not among them.
 _FINAL_RELEASES = (
     *("model/*.pb", "model/variables/*", "model/assets/*", "model/assets.extra/fedlight.json"),
-    *("report.html", "summary.json", "coefficients.csv", "metrics/importance.csv", "metrics/sites.csv"),
+    *("report.html", "summary.json", *_TABLES),
 )
 
 
@@ -100,7 +101,7 @@ class OutputFolder:
 
     def mark_unfinished(self) -> None:
         """Comes before any change, so that a kill cannot leave the run looking finished."""
-        for path in filter(os.path.lexists, (self._checksums, self.summary)):
+        for path in filter(os.path.lexists, (self._checksums, self.summary, *(self.path / name for name in _TABLES))):
             durable.remove(path)
             durable.sync(path.parent)
 
@@ -131,6 +132,9 @@ class OutputFolder:
         lines = [f"Trained for {summary['round']} round{'' if summary['round'] == 1 else 's'}."]
         if summary.get("test"):
             lines[0] += f" {console.result(summary['test'])}"
+        elif summary.get("validation"):
+            lines[0] += f" {console.result(summary['validation'], 'the validation rows')}"
+            lines.append("That is a little optimistic, since those rows steered the training.")
         if privacy := summary.get("privacy"):
             lines.append(f"Privacy spent: epsilon {privacy['epsilon']:.4g} at delta {privacy['delta']:g}.")
         return "\n".join([*lines, f"Model:   {self.model}", f"Report:  {self.report}", f"Metrics: {self.metrics}"])

@@ -1,17 +1,29 @@
 """The components that `train_model` needs to write an output folder."""
 
 import contextlib
+import csv
 import logging
+import math
+import pathlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from program.outputs import console, releases
+import attrs
+import tensorflow_federated as tff
+
+from program.outputs import console, durable, releases, report
 from program.outputs.checkpoints import CheckpointManager
 from program.outputs.folder import OutputFolder
 from program.outputs.metric_files import CsvFile, EventFile, Row
 from program.outputs.record import RunRecord
 from program_logic import training
+from program_logic.models.export import linear
+from program_logic.models.metrics import names
+from program_logic.models.model import Model
+from program_logic.models.released import prediction
+from program_logic.review.findings import Findings
+from program_logic.training import TrainingResult
 
 log = logging.getLogger("fedlight")
 
@@ -84,3 +96,75 @@ def metrics_managers(
                 folder.set_file_times(start)
     if folder.summary.exists():
         folder.mark_finished()
+
+
+@attrs.frozen
+class ResultManager(tff.program.ReleaseManager[TrainingResult, int]):
+    """`train_model`'s `result_manager`. summary.json is written last.
+
+    Attributes:
+      folder: The run's output folder.
+      model: The model that was trained.
+      review: `async (TrainingResult) -> Findings`.
+      describe: `(TrainingResult) -> dict`: the rest of summary.json, with "privacy" and "model".
+      command: The words of the command that reproduces the run.
+    """
+
+    folder: OutputFolder
+    model: Model
+    review: Callable[[TrainingResult], Awaitable[Findings]]
+    describe: Callable[[TrainingResult], Mapping[str, Any]]
+    command: Sequence[str]
+
+    async def release(self, value: TrainingResult, key: int) -> None:
+        folder, findings = self.folder, await self.review(value)
+        summary = {**self.describe(value), **json_findings(findings)}
+        if findings.importance:
+            write_table(folder.metrics / "importance.csv", [("feature", "loss_gain"), *findings.importance])
+        if folded := linear.fold(self.model, value.weights):
+            write_table(folder.path / "coefficients.csv", linear.coefficient_rows(self.model, folded))
+
+        def write_report(path: pathlib.Path, _: TrainingResult) -> None:
+            report.write_report(
+                path,
+                metrics_dir=folder.metrics,
+                model=self.model,
+                findings=findings,
+                privacy=summary["privacy"],
+                choice=summary["model"],
+                command=self.command,
+            )
+
+        await releases.SummaryManager(folder.summary, lambda: summary, folder.report, write_report).release(value, key)
+
+
+def json_findings(findings: Findings) -> dict[str, Any]:
+    """The findings as JSON values, but for the scores on test clients."""
+    found: dict[str, Any] = {}
+    if headline := names.headline(findings.scores):
+        numbers = releases.json_scores(headline._asdict())
+        found["headline"] = {
+            "metric": headline.metric,
+            **numbers,
+            "verdict": headline.verdict,
+            "rows": findings.held_out,
+        }
+    if findings.held_out == "validation":
+        found["validation"] = releases.json_scores(findings.scores)
+    if findings.importance:
+        found["importance"] = {name: gain for name, gain in findings.importance[:10] if math.isfinite(gain)}
+    if findings.traffic:
+        found["bytes_per_round"] = findings.traffic._asdict()
+    return found
+
+
+def write_table(path: pathlib.Path, rows: Iterable[Sequence[Any]]) -> None:
+    """Writes a CSV file, whole or not at all, in which no text is a spreadsheet's formula."""
+    durable.make_folder(path.parent)
+    with (
+        durable.replacing_path(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
+    ):
+        writer = csv.writer(stream)
+        for row in rows:
+            writer.writerow([prediction.as_text(cell) if isinstance(cell, str) else cell for cell in row])

@@ -98,9 +98,13 @@ class SummaryManager(tff.program.ReleaseManager[training.TrainingResult, int]):
     async def release(self, value: training.TrainingResult, key: int) -> None:
         with durable.replacing_path(self.report_path) as path:
             self.write_report(path, value)
-        test = value.evaluation and {name: _json_number(each) for name, each in _numbers(value.evaluation).items()}
-        summary = {"round": key, **self.describe(), "test": test}
+        summary = {"round": key, **self.describe(), "test": value.evaluation and json_scores(value.evaluation)}
         durable.write_file(self.summary_path, json.dumps(summary, indent=2).encode() + b"\n")
+
+
+def json_scores(scores: Mapping[str, Any]) -> dict[str, float | None]:
+    """The numbers among `scores`, as JSON values."""
+    return {name: _json_number(number) for name, number in _numbers(scores).items()}
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:

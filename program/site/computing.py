@@ -4,6 +4,7 @@ import collections
 import functools
 import json
 import logging
+import math
 import os
 import tempfile
 import threading
@@ -30,6 +31,7 @@ from program_logic.computations import clients, steps
 from program_logic.data import packing
 from program_logic.data.svmlight import files
 from program_logic.job import Job
+from program_logic.models.model import ModelSpec
 
 log = logging.getLogger("fedlight")
 
@@ -75,6 +77,7 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
     if step not in steps.KINDS:
         raise Refused("sums", f"a job has only these steps: {', '.join(sorted(steps.KINDS))}")
     kind, spec = steps.KINDS[step], job.hyperparameters and job.hyperparameters.spec
+    spec = ModelSpec(**job.released["spec"]) if job.released else spec
     rules.check_job(
         kind, (spec.width + len(spec.labels) * (spec.architecture != "linear")) * spec.units if spec else 0
     )  # Before building takes the memory.
@@ -164,6 +167,7 @@ class Computer(engine_site.EngineSite):
             too_small = (rows > 0) & (rows < self._rules.min_rows)
             cohort, rows = client_cache.emptied(cohort, too_small), rows * ~too_small
         self.rows = sum(dict(zip(identities, rows.tolist(), strict=True)).values())  # A file named twice counts once.
+        self.rows = math.ceil(self.rows * getattr(self._prepared.computation, "row_share", 1))  # Such as held-out rows.
         self._rules.check_rows(self.rows)
         return self.hand_over(load, cohort)
 

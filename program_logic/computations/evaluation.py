@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import clients, fed_avg, steps
-from program_logic.data import packing, segments, site_rows
+from program_logic.computations import clients, fed_avg, row_sampling, steps
+from program_logic.data import segments, site_rows
 from program_logic.data import source as source_lib
 from program_logic.models import model as model_lib
 from program_logic.models.metrics import evidence, scores
@@ -23,14 +23,62 @@ class EvaluationState(NamedTuple):
     sums: Any  # Over the rounds since the weights were set.
 
 
-def score_site(model: model_lib.Model, weights: model_lib.Weights, data: packing.Clients, usable: tf.Tensor) -> Any:
-    """The scores' sums over the `usable` clients."""
+@steps.builder("scores", kind="evaluation")
+def build_scoring(
+    loader: clients.ClientLoader, model: model_lib.Model, skip_bad_clients: bool, fraction: float = 1
+) -> tff.Computation:
+    """(<weights@SERVER, {string[?]}@CLIENTS> -> the total of `scores.site_sums`@SERVER)"""
 
-    def sums(rows: site_rows.SiteRows) -> scores.Sums:
-        return scores.partial_sums(model.task, _scored(model, weights, rows), tf.size(usable))
+    def site_sums(weights: model_lib.Weights, rows: site_rows.SiteRows, usable: tf.Tensor) -> scores.Sums:
+        def sums(part: site_rows.SiteRows) -> scores.Sums:
+            return scores.partial_sums(model.task, scored(model, weights, part), tf.size(usable))
 
-    total = scores.site_sums(model.task, sum_over_slices(model, site_rows.site_rows(data, usable), sums))
-    return collections.OrderedDict(total, skipped_clients=tf.reduce_sum(tf.cast(~usable, tf.int64)))
+        total = scores.site_sums(model.task, sum_over_slices(model, rows, sums))
+        return total | {"skipped_clients": tf.reduce_sum(tf.cast(~usable, tf.int64))}
+
+    weights_type = fed_avg.type_of(model.initial_weights(spread=0))
+    return sum_over_sites(loader, model, skip_bad_clients, fraction, weights_type, site_sums)
+
+
+def sum_over_sites(
+    loader: clients.ClientLoader,
+    model: model_lib.Model,
+    skip_bad_clients: bool,
+    fraction: float,
+    given_type: tff.Type,
+    sums: Callable,
+) -> tff.Computation:
+    """(<given@SERVER, {string[?]}@CLIENTS> -> the total of `sums(given, a site's rows, its usable clients)`@SERVER)
+
+    With a `fraction` below 1, the rows are only those that this `validation_fraction` holds out.
+    """
+    if not 0 < fraction <= 1:
+        raise ValueError(f"`fraction` must be above 0 and at most 1, not {fraction}.")
+
+    @tff.tensorflow.computation(given_type, clients.PATHS, loader.type)
+    def at_site(given: Any, paths: tf.Tensor, data: Any) -> Any:
+        usable = clients.usable_or_stop(paths, data, model.task, skip_bad_clients)
+        rows = site_rows.site_rows(data, usable)
+        if fraction < 1:
+            rows = rows.take(tf.where(row_sampling.held_out_rows(rows, fraction, model.task.grouped))[:, 0])
+        return collections.OrderedDict(sums(given, rows, usable))
+
+    @tff.federated_computation(tff.FederatedType(given_type, tff.SERVER), clients.PATHS_AT_CLIENTS)
+    def sum_up(given: tff.Value, paths: tff.Value) -> tff.Value:
+        arguments = tff.federated_broadcast(given), paths, loader.load(paths)
+        return tff.federated_sum(tff.federated_map(at_site, arguments))
+
+    sum_up.row_share = fraction  # A site counts a sum's rows by this.
+    return sum_up
+
+
+async def sum_over_clients(sum_up: tff.Computation, source: source_lib.SvmlightDataSource, given: Any) -> Any:
+    """Calls what `sum_over_sites` built on every client of `source`, a group at a time, and adds the results."""
+    total = None
+    for group in source.everyone():
+        sums = await materialize(sum_up(given, group))
+        total = sums if total is None else _add(total, sums)
+    return total
 
 
 def sum_over_slices(
@@ -41,7 +89,7 @@ def sum_over_slices(
         return sums(rows)
     count, most_labels = tf.size(rows.client), tf.reduce_max(tf.concat([[1], rows.label_count], 0))
     step = tf.maximum(_LOGITS_AT_ONCE // model.task.outputs // (1 + most_labels // 16), 1)
-    of_slice = tf.function(lambda at: sums(take(rows, tf.range(at, tf.minimum(at + step, count)))), autograph=False)
+    of_slice = tf.function(lambda at: sums(rows.take(tf.range(at, tf.minimum(at + step, count)))), autograph=False)
     return tf.while_loop(
         lambda at, _: at < count,
         lambda at, total: (at + step, tf.nest.map_structure(tf.add, total, of_slice(at))),
@@ -50,16 +98,15 @@ def sum_over_slices(
     )[1]
 
 
-def take(rows: site_rows.SiteRows, places: tf.Tensor) -> site_rows.SiteRows:
-    """The rows at `places`."""
-    by_row = {name: part for name, part in rows._asdict().items() if name not in ("clients", "columns")}
-    return rows._replace(**{name: tf.gather(part, places) for name, part in by_row.items()})
+def scored(
+    model: model_lib.Model, weights: model_lib.Weights, rows: site_rows.SiteRows, forward: Callable | None = None
+) -> scores.Scored:
+    """The rows with their logits, from `forward` if it is given and otherwise from `model.logits`."""
+    forward = forward or model.logits
 
-
-def _scored(model: model_lib.Model, weights: model_lib.Weights, rows: site_rows.SiteRows) -> scores.Scored:
     def add_block(block: site_rows.Block, blocks: tf.Tensor) -> tf.Tensor:
         columns = tf.gather(rows.columns, block.positions)
-        return segments.append(blocks, model.logits(weights, block.row_count, block.rows, columns, block.values))
+        return segments.append(blocks, forward(weights, block.row_count, block.rows, columns, block.values))
 
     blocks = rows.fold_blocks(add_block, segments.empty_list(tf.float32))
     logits = segments.concatenate(blocks, tf.float32, (model.task.outputs,))
@@ -67,41 +114,6 @@ def _scored(model: model_lib.Model, weights: model_lib.Weights, rows: site_rows.
     flat = tf.pad(rows.flat_labels(), [[0, 1]])
     labels = site_rows.padded_labels(flat, tf.cumsum(rows.label_count, exclusive=True), rows.label_count, most)
     return scores.Scored(logits, labels, rows.query, rows.client, tf.cast(rows.weight, tf.float64))
-
-
-@steps.builder("scores", kind="evaluation")
-def build_scoring(loader: clients.ClientLoader, model: model_lib.Model, skip_bad_clients: bool) -> tff.Computation:
-    """(<weights@SERVER, {string[?]}@CLIENTS> -> the sums of `score_site`@SERVER)"""
-    weights_type = fed_avg.type_of(model.initial_weights(spread=0))
-
-    @tff.tensorflow.computation(weights_type, clients.PATHS, loader.type)
-    def score(weights: Any, paths: tf.Tensor, data: Any) -> Any:
-        return score_site(model, weights, data, clients.usable_or_stop(paths, data, model.task, skip_bad_clients))
-
-    @tff.federated_computation(tff.FederatedType(weights_type, tff.SERVER), clients.PATHS_AT_CLIENTS)
-    def sum_up(weights: tff.Value, paths: tff.Value) -> tff.Value:
-        return tff.federated_sum(
-            tff.federated_map(score, (tff.federated_broadcast(weights), paths, loader.load(paths)))
-        )
-
-    return sum_up
-
-
-class _Steps:
-    """The computations that both ways to evaluate are made of."""
-
-    def __init__(self, model: model_lib.Model, loader: clients.ClientLoader | None, skip_bad_clients: bool) -> None:
-        loader = loader or clients.ClientLoader(model.features)
-        self.weights_type = fed_avg.type_of(model.initial_weights(spread=0))
-
-        sum_up = build_scoring(loader, model, skip_bad_clients)
-        sums_type = sum_up.type_signature.result.member
-
-        @tff.tensorflow.computation(sums_type)
-        def finish(sums: Any) -> Any:
-            return collections.OrderedDict(scores.finish(model.task, sums), skipped_clients=sums["skipped_clients"])
-
-        self.sum_up, self.finish, self.sums_type = sum_up, finish, sums_type
 
 
 class Evaluator:
@@ -112,6 +124,7 @@ class Evaluator:
       source: The clients. All of them are scored, in the current TFF context.
       loader: Reads the clients' files; by default as svmlight, with the model's features.
       skip_bad_clients: Whether to leave out a client whose file cannot be used, instead of raising `DataError`.
+      fraction: Below 1, only the rows that this `validation_fraction` holds out are scored.
     """
 
     def __init__(
@@ -121,16 +134,16 @@ class Evaluator:
         *,
         loader: clients.ClientLoader | None = None,
         skip_bad_clients: bool = False,
+        fraction: float = 1,
     ) -> None:
         self._task, self._source = model.task, source
         # Traced at the first evaluation, so that it does not hold up the first round.
-        self._steps = functools.cache(lambda: _Steps(model, loader, skip_bad_clients))
+        self._sum_up = functools.cache(
+            lambda: build_scoring(loader or clients.ClientLoader(model.features), model, skip_bad_clients, fraction)
+        )
 
     async def __call__(self, weights: model_lib.Weights) -> dict[str, Any]:
-        total: Any = None
-        for group in self._source.everyone():
-            sums = await materialize(self._steps().sum_up(weights, group))
-            total = sums if total is None else _add(total, sums)
+        total = await sum_over_clients(self._sum_up(), self._source, weights)
         return evidence.assess(self._task, total) | {"skipped_clients": total["skipped_clients"]}
 
 
@@ -142,22 +155,27 @@ def build_evaluation(
     The arguments are `Evaluator`'s.
     next: (<EvaluationState@SERVER, {string[?]}@CLIENTS> -> <state=EvaluationState@SERVER, metrics@SERVER>)
     """
-    parts = _Steps(model, loader, skip_bad_clients)
+    sum_up = build_scoring(loader or clients.ClientLoader(model.features), model, skip_bad_clients)
+    weights_type, sums_type = sum_up.type_signature.parameter[0].member, sum_up.type_signature.result.member
+
+    @tff.tensorflow.computation(sums_type)
+    def finish(sums: Any) -> Any:
+        return collections.OrderedDict(scores.finish(model.task, sums), skipped_clients=sums["skipped_clients"])
 
     def zeros(type_spec: tff.Type) -> Any:
         return tff.types.structure_from_tensor_type_tree(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), type_spec)
 
-    blank = tff.tensorflow.computation(lambda: EvaluationState(zeros(parts.weights_type), zeros(parts.sums_type)))
+    blank = tff.tensorflow.computation(lambda: EvaluationState(zeros(weights_type), zeros(sums_type)))
     initialize = tff.federated_computation(lambda: tff.federated_eval(blank, tff.SERVER))
-    add = tff.tensorflow.computation(_add, parts.sums_type, parts.sums_type)
+    add = tff.tensorflow.computation(_add, sums_type, sums_type)
 
     @tff.federated_computation(initialize.type_signature.result, clients.PATHS_AT_CLIENTS)
     def run_round(state: tff.Value, paths: tff.Value) -> tff.learning.templates.LearningProcessOutput:
-        sums = parts.sum_up(state.weights, paths)
+        sums = sum_up(state.weights, paths)
         total = tff.federated_map(add, (state.sums, sums))
         found = collections.OrderedDict(
-            current_round_metrics=tff.federated_map(parts.finish, sums),
-            total_rounds_metrics=tff.federated_map(parts.finish, total),
+            current_round_metrics=tff.federated_map(finish, sums),
+            total_rounds_metrics=tff.federated_map(finish, total),
         )
         return tff.learning.templates.LearningProcessOutput(
             tff.federated_zip(EvaluationState(state.weights, total)),
@@ -170,7 +188,7 @@ def build_evaluation(
         run_round,
         get_model_weights=tff.federated_computation(lambda state: state.weights, state_type),
         set_model_weights=tff.tensorflow.computation(
-            lambda _, weights: EvaluationState(weights, zeros(parts.sums_type)), state_type, parts.weights_type
+            lambda _, weights: EvaluationState(weights, zeros(sums_type)), state_type, weights_type
         ),
     )
 

@@ -1,4 +1,4 @@
-"""Writes report.html: one self-contained page about a run."""
+"""Writes report.html: one self-contained page about a run, or about released models."""
 
 import csv
 import math
@@ -13,7 +13,8 @@ import numpy as np
 
 from program.outputs.report import charts, tables
 from program_logic.models.metrics import names
-from program_logic.models.model import Model, Weights
+from program_logic.models.model import Model
+from program_logic.review.findings import Findings
 
 # All that the page may draw on from the training metrics of a private run.
 _PRIVATE_COLUMNS = ("round", "retries", "epsilon")
@@ -23,24 +24,25 @@ def write_report(
     path: str | os.PathLike[str],
     *,
     metrics_dir: str | os.PathLike[str],
-    evaluation: Mapping[str, Any] | None,
     model: Model,
-    weights: Weights,
+    findings: Findings,
     privacy: Mapping[str, Any] | None,
+    choice: Mapping[str, Any] | None = None,
     command: Sequence[str],
 ) -> None:
     """Writes the page. Equal runs give equal bytes: it holds no date and no timing.
 
     Args:
       path: The file to write.
-      metrics_dir: The folder of train.csv and, with test data, test.csv.
-      evaluation: The final evaluation, numbers and arrays, or None without test data.
+      metrics_dir: The folder of train.csv, and of validation.csv and test.csv if there are any.
       model: The model that was trained.
-      weights: Its final weights.
+      findings: What is known of its final weights.
       privacy: The `epsilon` and `delta` spent, or None if the run was not private.
+      choice: What `Processes.explain_model` says.
       command: The words of the command that reproduces the run.
     """
-    train, test = (_read_columns(pathlib.Path(metrics_dir, name)) for name in ("train.csv", "test.csv"))
+    files = (pathlib.Path(metrics_dir, f"{name}.csv") for name in ("train", "validation", "test"))
+    train, validation, test = map(_read_columns, files)
     if privacy:
         train = {name: train[name] for name in _PRIVATE_COLUMNS if name in train}
     _write(
@@ -50,11 +52,19 @@ def write_report(
         model=model,
         privacy=privacy,
         train=train,
+        validation=validation,
         test=test,
+        choice=choice,
         retried=[(int(train["round"][i]), int(train["retries"][i])) for i in np.flatnonzero(train.get("retries", 0))],
-        evaluation=evaluation or {},
-        strongest=_strongest_features(model, weights, _labels(model)),
+        findings=findings,
     )
+
+
+def write_evaluation(
+    path: str | os.PathLike[str], results: Mapping[str, tuple[Model, Findings]], command: Sequence[str]
+) -> None:
+    """Writes a page about released models on the same clients. `results` is by each model's name."""
+    _write(path, "evaluation.html.jinja", command, results=results)
 
 
 def _write(path: str | os.PathLike[str], template: str, command: Sequence[str], **values: Any) -> None:
@@ -81,18 +91,6 @@ def _read_columns(path: pathlib.Path) -> dict[str, np.ndarray]:
     with path.open(encoding="utf-8", newline="") as file:
         columns = zip(*csv.reader(file), strict=False)
         return {name: np.array([float(cell or "nan") for cell in cells]) for name, *cells in columns}
-
-
-def _strongest_features(model: Model, weights: Weights, labels: list[str]) -> dict[str, list[tuple]]:
-    """A list of features under each heading. Only a linear model's weights can be read this way."""
-    if model.spec.architecture != "linear":
-        return {}
-    table, name_of = np.asarray(weights.trainable[0]), model.features.column_name
-    if model.spec.task in ("multiclass", "multilabel"):
-        shown = enumerate(labels[: tables.MAX_LABELS])
-        return {f"Toward {label}": tables.strongest(table[:, unit], 1, 5, name_of) for unit, label in shown}
-    down, up = labels if model.spec.task == "binary" else ("lower", "higher")
-    return {f"Toward {end}": tables.strongest(table[:, 0], sign, 10, name_of) for end, sign in ((up, 1), (down, -1))}
 
 
 def _as_typed(command: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """The report's charts: inline SVG from pygal, which the page's style sheet colours."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from xml.etree import ElementTree
 
@@ -21,6 +21,11 @@ def curves(y_title: str, *named: tuple[str, Mapping[str, np.ndarray], str]) -> M
         return None
     last_round = max(points[-1][0] for points in lines.values())
     return _lines(lines, "round", y_title, xrange=(0, max(last_round, 4)))
+
+
+def candidates(validation: Mapping[str, np.ndarray], names: Iterable[str]) -> Markup | None:
+    """The named columns of validation.csv by round."""
+    return curves("validation loss", *((name, validation, name) for name in names))
 
 
 def by_threshold(table: np.ndarray) -> Markup | None:
@@ -44,7 +49,7 @@ def _ceiling(shares: np.ndarray) -> float:
 
 
 def _lines(lines: Mapping[str, list], x_title: str, y_title: str, **ranges: tuple[float, float]) -> Markup:
-    legend = {"show_legend": len(lines) > 1, "legend_at_bottom": True, "legend_at_bottom_columns": len(lines)}
+    legend = {"show_legend": len(lines) > 1, "legend_at_bottom": True, "legend_at_bottom_columns": min(len(lines), 3)}
     chart = pygal.XY(_config(x_title, y_title), **ranges, **legend)
     for name, points in lines.items():
         chart.add(name, points, show_dots=len(points) <= _MAX_DOTS)

@@ -1,6 +1,6 @@
-"""The rows of the report's tables: outcomes by label, and a linear model's strongest features."""
+"""The rows of the report's tables about errors by label."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -27,11 +27,6 @@ def commonest_mistakes(labels: Sequence[str], confusion: np.ndarray) -> list[tup
     np.fill_diagonal(mistakes, 0)
     cells = zip(*np.unravel_index(_largest(mistakes.ravel(), _MAX_ROWS), mistakes.shape), strict=True)
     return [(labels[true], labels[predicted], int(mistakes[true, predicted])) for true, predicted in cells]
-
-
-def strongest(weights: np.ndarray, sign: int, count: int, name_of: Callable[[int], str]) -> list[tuple]:
-    """(name, weight) for up to `count` columns of `weights` [width] that have this sign, the largest first."""
-    return [(name_of(column), float(weights[column])) for column in _largest(sign * weights, count)]
 
 
 def _largest(values: np.ndarray, count: int) -> list[int]:

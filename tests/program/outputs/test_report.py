@@ -15,7 +15,11 @@ from program.outputs import report
 from program.outputs.report import charts, tables
 from program_logic.models.metrics import evidence, scores
 from program_logic.models.model import Model, ModelSpec
+from program_logic.review.findings import Findings
+from program_logic.review.importance import Importance
+from program_logic.review.traffic import Traffic
 
+IMPORTANCE = [Importance("f_7", 2.5), Importance("<img src=x>", 1.25), Importance("f_1", -0.01)]
 PRIVACY = {"epsilon": 1.987, "delta": 1e-5}
 LABELS = {"binary": (-1, 1), "multiclass": (0, 1, 2), "multilabel": (3, 5, 8), "regression": (), "ranking": ()}
 
@@ -49,15 +53,17 @@ def evaluate(model):
 
 def write(folder, task="binary", labels=None, rounds=50, width=12, architecture="linear", **changes):
     model = Model(ModelSpec(task, width, LABELS[task] if labels is None else labels, architecture=architecture))
-    weights = model.initial_weights()
-    weights.trainable[0][[7, 4], 0] = 2.5, -1.25
     rows = (f"{n},{1 / n},{n / 30},{2 * (n == 9)},{time.time()}\n" for n in range(1, rounds + 1))
     (folder / "train.csv").write_text("round,loss,epsilon,retries,seconds\n" + "".join(rows))
     arguments = {"privacy": None, "command": ["fedlight", "train"], **changes}
-    if arguments.setdefault("evaluation", evaluate(model)):
+    evaluation = arguments.pop("evaluation", evaluate(model))
+    findings = Findings(
+        evaluation or {}, arguments.pop("held_out", "test"), IMPORTANCE * bool(evaluation), Traffic(52, 4000)
+    )
+    if evaluation:
         (folder / "test.csv").write_text("round,loss,accuracy,auc\n10,0.6,0.5,nan\n50,0.5,0.6,\n")
-    report.write_report(folder / "report.html", metrics_dir=folder, model=model, weights=weights, **arguments)
-    return Page((folder / "report.html").read_text()), arguments["evaluation"]
+    report.write_report(folder / "report.html", metrics_dir=folder, model=model, findings=findings, **arguments)
+    return Page((folder / "report.html").read_text()), evaluation
 
 
 @pytest.mark.parametrize(
@@ -73,7 +79,7 @@ def write(folder, task="binary", labels=None, rounds=50, width=12, architecture=
 def test_each_task_gets_its_result_and_its_errors(tmp_path, task, key, name, section):
     page, evaluation = write(tmp_path, task)
     assert f"After 50 rounds, the linear model reaches {name} {evaluation[key]:#.4g} on 300 test rows." in page.text
-    for heading in (section, "Spread across clients", "Strongest features", "in 1 round: 9 (2 times)"):
+    for heading in (section, "Spread across clients", "Feature importance", "in 1 round: 9 (2 times)"):
         assert heading in page.text
 
 
@@ -86,16 +92,22 @@ def test_a_model_that_does_not_beat_the_baseline_says_so_first(tmp_path):
     assert "constant answer" not in page.text
 
 
-def test_a_binary_page_has_the_counts_and_the_features_on_the_right_sides(tmp_path):
+def test_a_binary_page_has_the_counts_and_the_features_in_order(tmp_path):
     page, evaluation = write(tmp_path)
     assert "-1 1 -1 {:.0f} {:.0f} 1 {:.0f} {:.0f}".format(*evaluation["confusion"].ravel()) in page.text
-    assert "Toward 1 f_7 +2.5 Toward -1 f_4 -1.25" in page.text
+    assert "f_7 +2.5 <img src=x> +1.25 Confusion" in page.text
 
 
 def test_an_mlp_without_test_data_claims_no_score_and_no_features(tmp_path):
     page, _ = write(tmp_path, architecture="mlp", evaluation=None)
     assert "The MLP trained for 50 rounds. It has no score" in page.text
-    assert "Strongest" not in page.text
+    assert "importance" not in page.text
+
+
+def test_validation_scores_are_called_optimistic_and_the_traffic_adds_up(tmp_path):
+    page, _ = write(tmp_path, held_out="validation")
+    assert "on 300 validation rows. These scores are a little optimistic" in page.text
+    assert "send each site 52 Bytes and get 4.0 kB back: for the whole run, 202.6 kB a site" in page.text
 
 
 def test_a_private_page_draws_no_training_loss_even_if_it_is_there(tmp_path):
@@ -108,7 +120,7 @@ def test_a_private_page_draws_no_training_loss_even_if_it_is_there(tmp_path):
 def test_a_large_run_gives_a_small_page(tmp_path):
     page, _ = write(tmp_path, "multiclass", labels=range(100), rounds=10_000, width=20_000)
     assert "Commonest confusions" in page.text
-    assert "The first 20 of 100 labels" in page.text
+    assert "Of 100 labels, the 10 with the most errors" in page.text
     assert (tmp_path / "report.html").stat().st_size < 100_000
 
 

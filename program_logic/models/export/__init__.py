@@ -1,0 +1,1 @@
+"""A released model in formats that need no TensorFlow."""

@@ -1,0 +1,1 @@
+"""What is found out about a trained model besides its scores."""
