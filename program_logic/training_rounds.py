@@ -61,7 +61,10 @@ class RoundRunner:
         state = stamp_attempt(state, number, attempt)
         if self.begin_attempt:
             state = self.begin_attempt(state, number, attempt)
-        return await materialize(self.process.next(state, iterator.select(self.clients)))
+        cohort, context = iterator.select(self.clients), tff.framework.get_context_stack().current
+        if getattr(self.process, "one_client_a_site", False) and not getattr(context, "site_names", None):
+            cohort = [[path] for site in cohort for path in site]
+        return await materialize(self.process.next(state, cohort))
 
 
 def stamp_attempt(state: Any, round_number: int, attempt: int) -> Any:

@@ -6,19 +6,27 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from program_logic import errors
 from program_logic.computations.aggregation import averaging
-from program_logic.computations.site_update import WEIGHT, SiteSums
+from program_logic.computations.site_update import CLIENTS, SKIPPED, WEIGHT, SiteSums
 
 Factory: TypeAlias = tff.aggregators.WeightedAggregationFactory | tff.aggregators.UnweightedAggregationFactory
+_NOT_ALONE = (
+    f"{errors.FAULT_START}StockAveraging needs one client at each site, or it would take a site's sum for a client's "
+    f"update. Give the data source `sites=None`.{errors.FAULT_END}"
+)
 
 
 class StockAveraging(averaging.Averaging):
     """Averages with a `factory` such as `tff.learning.robust_aggregator()`.
 
-    The factory sees one update for each TFF client, so give the data source `sites=None`: one client at each site.
-    In another layout it would clip or zero whole sites. A weighted factory gets the client's rows as the weight.
+    The factory sees one update for each TFF client, so each site must hold one client. `train_model` deals cohorts out
+    in that way where clients can move, and otherwise the round raises `UserError`. A weighted factory gets the
+    client's rows as the weight.
     As in `tff.learning`, what the factory returns is the update, so it should be a mean.
     """
+
+    one_client_a_site = True
 
     def __init__(self, factory: Factory) -> None:
         super().__init__(_FactoryStep(factory))
@@ -37,7 +45,9 @@ class _FactoryStep(averaging.Step):
         return self._process
 
     def encode(self, sums: SiteSums) -> tuple[Any, ...]:
-        weight = tf.cast(sums.tallies[WEIGHT], tf.float32)
+        alone = tf.equal(sums.tallies[CLIENTS] + sums.tallies[SKIPPED], 1)
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=alone, data=[_NOT_ALONE])]):
+            weight = tf.cast(tf.identity(sums.tallies)[WEIGHT], tf.float32)
         return tuple(part / tf.where(weight > 0, weight, 1) for part in sums.update), weight, sums.tallies
 
     def add_up(self, state: tff.Value, sums: tff.Value) -> tuple[tff.Value, tff.Value]:

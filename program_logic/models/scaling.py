@@ -13,7 +13,7 @@ import tensorflow as tf
 # unit length; or not at all, because every column in use is dense.
 SPARSE_SCALINGS = ("factor", "clipped", "tf_idf", "unused")
 SPARSE_CLIP = 8.0
-_ALL_DENSE, _MOST_DENSE = 256, 1024
+_ALL_DENSE, _MOST_DENSE, _VERY_WIDE = 256, 1024, 10_000  # In columns.
 _COMMON = 0.05  # The share of the rows that hold a column that is not rare.
 _DENSE_CLIP = 5.0  # In spreads. A column whose own quantiles reach further is clipped at three times those.
 _IQR_OF_A_NORMAL = 1.35
@@ -66,19 +66,19 @@ def are_word_counts(frequency: np.ndarray, size: np.ndarray, rows: float) -> boo
 def choose_dense(frequency: np.ndarray, size: np.ndarray, rows: float) -> np.ndarray:
     """The columns to read as a matrix, ascending. The arguments are those of `are_word_counts`.
 
-    A narrow table is all dense, and a wide one has its common columns dense. Where rare columns hold much of the
-    data, as in text, only a common column whose values are unlike theirs is dense: a measurement beside the words.
+    A narrow table is all dense, and a wide one has its common columns dense, one-hot codes too. Text and very wide data
+    stay sparse, but for a common column whose values are unlike the rare ones': a measurement beside the words.
     """
-    chosen = frequency > 0
+    used = np.count_nonzero(frequency)
+    chosen = frequency >= (_COMMON * rows if used > _ALL_DENSE else 1)
     if _is_sparse(frequency, rows):
-        usual = _usual_size(frequency * (frequency < _COMMON * rows), size)
+        usual = _usual_size(frequency * ~chosen, size)
         if are_word_counts(frequency, size, rows):
-            like_the_rest = (size >= 1) & (size < 4)
-        else:
-            like_the_rest = np.abs(np.log(size / usual)) < (0.01 if abs(usual - 1) < 0.01 else np.log(_SAME_UNITS))
-        chosen = (frequency >= rows / 2) & ~like_the_rest
-    elif chosen.sum() > _ALL_DENSE:
-        chosen = frequency >= _COMMON * rows
+            chosen &= (size < 1) | (size >= 4)
+        elif abs(usual - 1) > 0.01:
+            chosen &= np.abs(np.log(size / usual)) > np.log(_SAME_UNITS)
+        elif used > _VERY_WIDE:
+            chosen &= np.abs(size - 1) > 0.01
     columns = np.flatnonzero(chosen)
     return np.sort(columns[np.argsort(-frequency[columns], kind="stable")[:_MOST_DENSE]])
 

@@ -4,6 +4,7 @@ a site's sums -> encode, first step to last -> federated sum -> decode, last ste
 """
 
 import collections
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
@@ -57,7 +58,10 @@ class Averaging:
     Attributes:
       private: Whether a step adds noise. The round's metrics are then only what the steps measure, and a bad client
         counts as an empty one.
+      one_client_a_site: Whether it needs each client's update on its own.
     """
+
+    one_client_a_site = False
 
     def __init__(self, *steps: Step) -> None:
         self.steps = steps or (Step(),)
@@ -71,7 +75,7 @@ class Averaging:
         @tff.federated_computation
         def initialize() -> tff.Value:
             entries = {name: value for step in self.steps for name, value in step.initial_state(update_type).items()}
-            state = collections.namedtuple("AveragingState", entries)(**entries)  # type: ignore[misc]
+            state = _state_class(tuple(entries))(**entries)
             return tff.federated_zip(state) if entries else tff.federated_value((), tff.SERVER)
 
         return initialize
@@ -89,3 +93,15 @@ class Averaging:
             state, total = step.decode(state, total, measurements)
         weight = tf.cast(total.tallies[WEIGHT], tf.float32)
         return Average(state, total.update, tf.where(weight > 0, weight, 1), total.tallies, measurements)
+
+
+@functools.cache
+def _state_class(names: tuple[str, ...]) -> Any:
+    """A named tuple class whose instances can be pickled, though no module has it by name."""
+    state_class: Any = collections.namedtuple("AveragingState", names)  # type: ignore[misc]
+    state_class.__reduce__ = lambda state: (_state, (names, tuple(state)))
+    return state_class
+
+
+def _state(names: tuple[str, ...], values: tuple) -> Any:
+    return _state_class(names)(*values)

@@ -1,14 +1,18 @@
 """Other ways to average, on a real worker, since their client-placed steps must run there."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import tensorflow_federated as tff
 
 from program.runtimes import remote
 from program.runtimes.embedded import EmbeddedContext
-from program_logic.computations.aggregation import averaging, rounding_steps
+from program_logic.computations.aggregation import averaging, private_steps, rounding_steps
 from program_logic.computations.stock_averaging import StockAveraging
 from program_logic.data.source import SvmlightDataSource
+from program_logic.errors import UserError
+from program_logic.training_rounds import RoundRunner
 
 
 @pytest.fixture
@@ -67,3 +71,27 @@ def test_the_secure_aggregator_gives_the_mean_in_process_and_across_sites(
         np.testing.assert_allclose(
             approving(sites.values(), lambda: train(context, secure, cohorts))[0], weights, atol=1e-6
         )
+
+
+def test_a_stock_factory_sees_each_client_or_the_round_is_refused(source, build_process, tmp_path):
+    process = build_process(StockAveraging(tff.aggregators.UnweightedMeanFactory()))
+    grouped = SvmlightDataSource(source.clients, sites=2)
+    with tff.framework.get_context_stack().install(EmbeddedContext(2)):
+        runner = RoundRunner(process, 9, None, 0, None)
+        apart, together = (asyncio.run(runner.run(process.initialize(), s.iterator(), 1))[0] for s in (source, grouped))
+        np.testing.assert_allclose(together.weights.trainable[0], apart.weights.trainable[0], atol=1e-7)
+        with pytest.raises(UserError, match="one client at each site"):
+            process.next(process.initialize(), grouped.arrange(range(9)))
+
+
+def test_steps_stack(source, build_process, train):
+    cohorts, context = [source.arrange(range(9))], EmbeddedContext()
+    clipped = averaging.Averaging(private_steps.Clipping(0.01, adaptive=False))
+    exact, rounded = (
+        train(context, build_process(a), cohorts)[0]
+        for a in (clipped, averaging.Averaging(*clipped.steps, rounding_steps.Bfloat16()))
+    )
+    assert 0.001 < np.linalg.norm(exact) <= 0.01
+    assert 0 < np.abs(rounded - exact).max() < 2**-7 * 0.01
+    with pytest.raises(ValueError, match="exact sums"):
+        averaging.Averaging(*clipped.steps, private_steps.GaussianNoise(1.0, 9), rounding_steps.Bfloat16())

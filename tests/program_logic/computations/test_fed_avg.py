@@ -201,3 +201,23 @@ def test_cosine_schedule_scales_the_step():
 def test_a_rate_that_overshoots_the_penalty_is_refused():
     with pytest.raises(fl.UserError, match="`proximal_strength`"):
         fl.ClientSettings(2.0, proximal_strength=0.5)
+
+
+def test_without_shuffling_a_ranking_clients_queries_keep_their_order(in_process, plain_loader, population_of):
+    # The bias does not matter to a pair, so the first query alone takes a full step and the second a shorter one.
+    source = population_of("1 qid:b 0:1 1:1\n0 qid:b\n1 qid:a 0:1 2:1\n0 qid:a\n")
+    model, client = fl.Model(fl.ModelSpec("ranking", 3)), fl.ClientSettings(1.0, batch_size=2, shuffle=False)
+    process = fl.build_fed_avg(model, client, PLAIN_SERVER, loader=plain_loader, use_xla=False)
+    table = process.next(process.initialize(), source.arrange([0])).state.weights.trainable[0]
+    np.testing.assert_allclose(table[1:, 0], [0.5, special.expit(-0.5)], rtol=1e-6)
+
+
+def test_a_rows_weight_counts_as_that_many_copies_of_it(in_process, population_of):
+    features = fl.Features(weighted_labels=True)
+    model = fl.Model(fl.ModelSpec("binary", 3, (0, 1)), features)
+    process = fl.build_fed_avg(model, fl.ClientSettings(1.0), PLAIN_SERVER, use_xla=False)
+    weighted = population_of("1:3 1:1\n0:1 2:1\n", "0:2 1:1\n1:0 2:1\n", name="weighted")
+    copied = population_of("1:1 1:1\n" * 3 + "0:1 2:1\n", "0:1 1:1\n" * 2, name="copied")
+    found, wanted = (process.next(process.initialize(), each.arrange([0, 1])) for each in (weighted, copied))
+    np.testing.assert_allclose(found.state.weights.trainable[0], wanted.state.weights.trainable[0], atol=1e-7)
+    assert found.state.weights.trainable[0][1] == pytest.approx((3 - 2) / 2 / 6)

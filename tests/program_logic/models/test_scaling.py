@@ -54,6 +54,9 @@ def test_which_columns_are_dense():
     assert not scaling.are_word_counts(words, counts / 20, 10_000)  # Already tf-idf.
     assert scaling.choose_dense(words, counts, 10_000).tolist() == []
     assert scaling.choose_dense(np.r_[words, 10_000], np.r_[counts, 40], 10_000).tolist() == [5000]  # An age.
+    assert scaling.choose_dense(words, counts / 20, 10_000).tolist() == []
+    assert scaling.choose_dense(words, np.ones(5000), 10_000).tolist() == np.flatnonzero(words >= 500).tolist()
+    assert scaling.choose_dense(np.r_[words, np.ones(9000)], np.ones(14_000), 10_000).tolist() == []
     assert scaling.choose_dense(np.array([0, 1, 900]), np.ones(3), 1000).tolist() == [1, 2]
     assert len(scaling.choose_dense(np.full(784, 200), np.full(784, 120), 1000)) == 784  # Pixels.
 
