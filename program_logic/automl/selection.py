@@ -69,13 +69,15 @@ class Validator:
         count, current = self.model.candidate_count, state.best._replace(trainable=state.average)
         blend = self.model.blend(state.best)
         found, rows = await self._losses(current, [*np.eye(count), blend][: validation.blend_count(self.model)])
-        better = ~(found[:count] >= state.losses) if rows else np.ones(count, bool)
+        if rows and state.rows not in (0, rows):  # A site has left or come back, so the old losses are of other rows.
+            state = await self._rescored(state, round_number)
+        better = ~(found[:count] >= state.losses) if rows else np.full(count, not state.rows)
         better &= np.isfinite(found[:count]) | ~np.isfinite(state.losses)
         state = state._replace(
             best=state.best._replace(trainable=self._merged(state.best.trainable, state.average, better)),
             losses=np.where(better, found[:count], state.losses),
             rounds=np.where(better, round_number, state.rounds),
-            rows=np.int64(rows),
+            rows=np.int64(rows or state.rows),
             start_loss=found[-1] if round_number == 0 and rows else state.start_loss,
         )
         state = await self._reblend(state) if count > 1 and rows else state._replace(loss=state.losses[0])
@@ -121,7 +123,7 @@ class Validator:
             "validation_loss": _number(min(state.loss, state.start_loss)),
             "validation_rows": int(state.rows),
             "warm_start_loss": _number(state.start_loss),
-            "stopped_early": stopped,
+            "stopped_early": bool(stopped),
             "candidates": found,
         }
 
@@ -133,6 +135,11 @@ class Validator:
         padded = np.resize(np.array(blends, np.float32), (validation.blend_count(self.model), len(blends[0])))
         sums = await materialize(self.computation(weights, padded))
         return sums.losses[: len(blends)] / (sums.weight or 1), round(sums.rows) if sums.weight else 0
+
+    async def _rescored(self, state: Selection, round_number: int) -> Selection:
+        losses, _ = await self._losses(state.best, np.eye(self.model.candidate_count))
+        start_loss = (await self._losses(state.start, [self.model.blend(state.start)]))[0][0] if self.warm else np.inf
+        return state._replace(losses=losses, start_loss=np.float64(start_loss), last_gain=np.r_[round_number, np.inf])
 
     async def _reblend(self, state: Selection) -> Selection:
         """One step of a search: it tries more and less of each candidate, each nearly alone, and all alike."""

@@ -34,8 +34,8 @@ class ClientSettings:
     """
 
     learning_rate: float = attrs.field(validator=attrs.validators.gt(0))
-    epochs: int = attrs.field(default=1, validator=attrs.validators.ge(1))
-    batch_size: int = attrs.field(default=32, validator=attrs.validators.ge(1))
+    epochs: int = attrs.field(default=1, validator=attrs.validators.in_(range(1, 10_001)))
+    batch_size: int = attrs.field(default=32, validator=attrs.validators.in_(range(1, 2**20 + 1)))
     l2: float = attrs.field(default=0.0, validator=attrs.validators.ge(0))
     proximal_strength: float = attrs.field(default=0.0, validator=attrs.validators.ge(0))
     shuffle: bool = True

@@ -240,7 +240,7 @@ def _training_order(
         )
 
     def one_epoch(epoch: tf.Tensor) -> tf.Tensor:
-        keys = places + (0 if query is None else key(-1 - query, epoch) * 2**22)
+        keys = places + (0 if query is None else key(-1 - query if settings.shuffle else query, epoch) * 2**22)
         return tf.gather(row, tf.math.top_k(-keys - (key(row, epoch) if settings.shuffle else 0), count).indices)
 
     epochs = tf.range(settings.epochs)

@@ -98,9 +98,8 @@ class Averaging:
 @functools.cache
 def _state_class(names: tuple[str, ...]) -> Any:
     """A named tuple class whose instances can be pickled, though no module has it by name."""
-    state_class: Any = collections.namedtuple("AveragingState", names)  # type: ignore[misc]
-    state_class.__reduce__ = lambda state: (_state, (names, tuple(state)))
-    return state_class
+    fields: Any = collections.namedtuple("AveragingState", names)  # type: ignore[misc]
+    return type("AveragingState", (fields,), {"__reduce__": lambda state: (_state, (names, tuple(state)))})
 
 
 def _state(names: tuple[str, ...], values: tuple) -> Any:
