@@ -37,8 +37,10 @@ def evaluate(asked: Options) -> dict[str, Any]:
     if asked.output and not asked.output.lower().endswith((".html", ".htm")):
         raise errors.UserError(f"--output is the report, and must end in .html, unlike {asked.output}.")
     with open_runtime(asked.runtime) as runtime:
-        clients = runtime.list_clients(asked.data)
-        from program.outputs import managers, releases, report  # These import TensorFlow.
+        from program_logic.models.released import model_files  # It imports TensorFlow.
+
+        clients = runtime.list_clients(asked.data, bool(model_files.read_record(asked.model[0]).features.get("table")))
+        from program.outputs import managers, releases, report
         from program_logic.review import findings, released
 
         source, reviewed = runtime.source(clients), {}

@@ -1,4 +1,4 @@
-"""Splits one svmlight file into clients, a file for each.
+"""Splits one svmlight or CSV file into clients, a file for each.
 
   python -m program.partition --input=FILE --output_dir=DIR --num_clients=100
 
@@ -13,7 +13,7 @@ import os
 import pathlib
 import urllib.parse
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 
@@ -21,6 +21,7 @@ from program import cli, flags
 from program.outputs import durable
 from program_logic import errors
 from program_logic.data import limits
+from program_logic.data.population import listing, manifest
 
 if TYPE_CHECKING:
     from program_logic.data.population.partitioning import Dealt, Keyed
@@ -32,20 +33,29 @@ _ALPHA = 0.5
 _Place = tuple[bool, int | bytes]  # (held out, client)
 
 
+class _Input(NamedTuple):
+    batches: Iterator["Keyed"]
+    method: str  # No longer "auto".
+    header: bytes  # What each client's file begins with.
+    ending: str  # Of its name.
+
+
 @attrs.frozen
 class Options:
-    input: str | None = flags.path("The svmlight file: plain, gzip, bzip2 or xz, of any size.")
+    input: str | None = flags.path("An svmlight or CSV file: plain, gzip, bzip2 or xz, of any size.")
     output_dir: str | None = flags.path("A new or empty folder for the clients.")
     num_clients: int | None = flags.integer(
         None, "With --field, leave it out to get a client for each value.", most=limits.MAX_PARTITION_CLIENTS
     )
     method: str = flags.choice(
         ["auto", "random", "dirichlet", "query", "field"],
-        "Evenly at random, with label skew, by whole queries, or by a comment field. auto follows --field or --alpha, "
+        "Evenly at random, with label skew, by whole queries, or by a --field. auto follows --field or --alpha, "
         "keeps queries whole if there are any, and is otherwise random.",
     )
     alpha: float | None = flags.number(None, f"The Dirichlet concentration, by default {_ALPHA}. Lower is more skewed.")
-    field: str | None = flags.text(None, "The KEY of the `KEY = value` in each row's comment.")
+    field: str | None = flags.text(None, "The KEY of the `KEY = value` in each row's comment, or a CSV file's column.")
+    label_column: str | None = flags.text(None, "A CSV file's column of labels, which dirichlet goes by.")
+    query_column: str | None = flags.text(None, "A CSV file's column of query ids. Queries stay whole.")
     query_file: str | None = flags.path("A list of group sizes. INPUT.query or .group is found without this flag.")
     weighted_labels: bool = flags.switch(False, "Rows begin with LABEL:WEIGHT, as XGBoost writes them.")
     test_fraction: float = flags.number(
@@ -66,13 +76,18 @@ def partition(options: Options) -> None:
 
     from program_logic.data.population import partitioning
 
-    batches, method = _svmlight_rows(path, options, method)
-    split = partitioning.Split(
-        method, options.num_clients, options.alpha or _ALPHA, options.test_fraction, options.seed
-    )
-    parts = {False: "train", True: "test"} if split.test_fraction else {False: ""}
-    with _whole_or_absent(output) as folder:
-        rows = _write(partitioning.deal(batches, split), {part: folder / name for part, name in parts.items()})
+    is_table = options.label_column or options.query_column or _is_table(path)
+    with (
+        (_table_rows if is_table else _svmlight_rows)(path, options, method) as rows_in,
+        _whole_or_absent(output) as folder,
+    ):
+        method, alpha = rows_in.method, options.alpha or _ALPHA
+        split = partitioning.Split(method, options.num_clients, alpha, options.test_fraction, options.seed)
+        parts = {False: "train", True: "test"} if split.test_fraction else {False: ""}
+        folders = {part: folder / name for part, name in parts.items()}
+        rows = _write(partitioning.deal(rows_in.batches, split), folders, rows_in.header, rows_in.ending)
+        if not rows:
+            raise errors.DataError(f"{path}: the file has no rows")
         sizes = {name: [rows[place] for place in rows if place[0] == part] for part, name in parts.items()}
         if not all(sizes.values()):
             few = "has too few values of --field" if method == "field" else "is too small"
@@ -84,8 +99,33 @@ def partition(options: Options) -> None:
         cli.log.warning("There was enough for only %d of the %d clients.", made, split.num_clients)
 
 
-def _svmlight_rows(path: str, options: Options, method: str) -> tuple[Iterator["Keyed"], str]:
-    """The input's rows with what its side files say, and the method that suits them."""
+def _is_table(path: str) -> bool:
+    from program_logic.data.svmlight import files
+
+    if not (listing.is_named_as_table(path) and os.path.isfile(path)):
+        return False
+    with files.open_stream(path) as stream:
+        return not manifest.looks_like_svmlight(stream.read(2**16).decode("utf-8-sig", "replace"))
+
+
+@contextlib.contextmanager
+def _table_rows(path: str, options: Options, method: str) -> Iterator[_Input]:
+    from program_logic.data.population import table_rows
+    from program_logic.data.svmlight import files
+
+    if method == "dirichlet" and not options.label_column:
+        raise errors.UserError("--method=dirichlet needs --label_column for a CSV file.")
+    if method == "query" and not options.query_column:
+        raise errors.UserError("--method=query needs --query_column for a CSV file.")
+    if side := options.query_file or next(filter(None, files.side_files(path)), None):
+        raise errors.UserError(f"{side} cannot be split along with a CSV file. Make it a column, and remove it.")
+    with table_rows.open_table(path, options.label_column, options.query_column, options.field) as (header, batches):
+        method = method if method != "auto" else "query" if options.query_column else "random"
+        yield _Input(batches, method, header.text, ".tsv" if header.delimiter == "\t" else ".csv")
+
+
+@contextlib.contextmanager
+def _svmlight_rows(path: str, options: Options, method: str) -> Iterator[_Input]:
     from program_logic.data.population import partitioning
     from program_logic.data.svmlight import files, grammar, side_files
 
@@ -104,7 +144,7 @@ def _svmlight_rows(path: str, options: Options, method: str) -> tuple[Iterator["
             sides.require_fit(path, 0)
         cli.log.info("Each row gains what %s says of it.", " and ".join(filter(None, [groups, weights])))
         batches = partitioning.with_side_files(batches, sides)
-    return batches, method if method != "auto" else "query" if groups or first.qids[0] else "random"
+    yield _Input(batches, method if method != "auto" else "query" if groups or first.qids[0] else "random", b"", ".svm")
 
 
 def _method(options: Options) -> str:
@@ -133,7 +173,9 @@ def _whole_or_absent(output: pathlib.Path) -> Iterator[pathlib.Path]:
         target.rmdir()
 
 
-def _write(dealt: Iterable["Dealt"], folders: dict[bool, pathlib.Path]) -> collections.Counter[_Place]:
+def _write(
+    dealt: Iterable["Dealt"], folders: dict[bool, pathlib.Path], header: bytes, ending: str
+) -> collections.Counter[_Place]:
     """Appends rows to their clients' files, with one file open at a time, and counts them."""
     rows: collections.Counter[_Place] = collections.Counter()
     waiting: dict[_Place, list[bytes]] = collections.defaultdict(list)
@@ -143,8 +185,8 @@ def _write(dealt: Iterable["Dealt"], folders: dict[bool, pathlib.Path]) -> colle
         if len(rows) > limits.MAX_PARTITION_CLIENTS * len(folders):
             raise errors.UserError(f"--field has over {limits.MAX_PARTITION_CLIENTS:,} values; give --num_clients")
         for (part, client), lines in waiting.items():
-            with open(folders[part] / _file_name(client), "ab") as file:
-                file.write(b"".join(lines))
+            with open(folders[part] / (_file_name(client) + ending), "ab") as file:
+                file.write(header * (not file.tell()) + b"".join(lines))
         waiting.clear()
 
     for folder in folders.values():
@@ -166,7 +208,7 @@ def _file_name(client: int | bytes) -> str:
     name = f"{client:05d}" if isinstance(client, int) else urllib.parse.quote(client, safe="")
     if len(name) > _LONGEST_NAME:
         name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
-    return f"client_{name}.svm"
+    return f"client_{name}"
 
 
 def main() -> None:

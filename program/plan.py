@@ -33,6 +33,11 @@ class Plan:
     def __attrs_post_init__(self) -> None:
         if not self.train_data or not self.output_dir:
             raise errors.UserError("give --train_data=SAMPLE and --output_dir=DIR.")
+        if self.reading.label_column:
+            raise errors.UserError(
+                "A plan cannot carry `label_column`: pandas reads CSV files, and a platform runs only the plan's "
+                "TensorFlow graphs. Give it svmlight clients."
+            )
 
 
 def write_plan(plan: Plan) -> None:

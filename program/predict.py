@@ -1,4 +1,4 @@
-"""Scores svmlight files with a released model, and writes a CSV row for each example, in order.
+"""Scores svmlight or CSV files with a released model, and writes a CSV row for each example, in order.
 
 Usage: python -m program.predict --model=OUTPUT_DIR/model --data=FILE --output=CSV
 """
@@ -12,6 +12,7 @@ import attrs
 from program import cli, flags
 from program.outputs import durable
 from program_logic import errors
+from program_logic.options import split_list
 
 
 @attrs.frozen
@@ -20,6 +21,9 @@ class Options:
     data: str | None = flags.path("A file of any size, packed or not, or a folder of them. Rows need no labels.")
     output: str | None = flags.path("The CSV file. It is replaced only once every row is scored.")
     weighted_labels: bool | None = flags.switch(None, "Rows begin with LABEL:WEIGHT. By default, as in training.")
+    keep_columns: str | None = flags.text(None, "Columns of a CSV file to copy to the output, with commas between.")
+    missing_values: str | None = flags.text(None, "What else stands for a missing cell in a CSV file, such as -999.")
+    on_mismatch: str = flags.choice(["stop", "ignore"], "What to do about a file that plainly does not fit the model.")
 
 
 def predict(model: str, data: str, output: str, **reading: Any) -> int:
@@ -48,7 +52,15 @@ def _check_paths(data: pathlib.Path, output: pathlib.Path) -> pathlib.Path:
 def _command(options: Options) -> None:
     if not (options.model and options.data and options.output):
         raise errors.UserError("give --model=OUTPUT_DIR/model, --data=FILE and --output=CSV.")
-    rows = predict(options.model, options.data, options.output, weighted_labels=options.weighted_labels)
+    rows = predict(
+        options.model,
+        options.data,
+        options.output,
+        weighted_labels=options.weighted_labels,
+        ignore_mismatch=options.on_mismatch == "ignore",
+        keep_columns=split_list(options.keep_columns),
+        missing_values=split_list(options.missing_values),
+    )
     print(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {options.output}")
 
 

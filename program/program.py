@@ -26,7 +26,7 @@ def run(settings: Settings) -> OutputFolder:
         if folder.saved_record:
             settings = attrs.evolve(settings, job=settings.job.with_defaults_of(folder.saved_record.facts))
         named = (data.train_data, data.test_data) if data.train_data else demo.write_digits(folder.path / ".digits")
-        train, test = map(runtime.list_clients, named)
+        train, test = (runtime.list_clients(each, bool(settings.job.reading.label_column)) for each in named)
         record = RunRecord(settings.job.identity(), population(train), population(test))
         saved_job = folder.saved_facts(record, settings.job.rounds.total_rounds)
         if not folder.is_finished(settings.job.rounds.total_rounds):

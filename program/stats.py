@@ -3,7 +3,8 @@
     python -m program.stats --data=DATA
     python -m program.stats --data=DATA --dp_epsilon=1 --dp_delta=1e-6 --histogram=labels
 
-DATA is a folder (one client a file), a glob, one file, or a manifest CSV. With --dp_epsilon it prints one private
+DATA is a folder (one client a file), a glob, one file, or a manifest CSV. With --label_column the clients are CSV
+files, and it describes each column. With --dp_epsilon it prints one private
 histogram and nothing else about the clients' data. Each such command spends its epsilon anew.
 """
 
@@ -20,7 +21,6 @@ from program_logic import errors, job
 from program_logic.privacy import histograms
 
 if TYPE_CHECKING:
-    from program_logic.computations.clients import ClientLoader
     from program_logic.data.source import SvmlightDataSource
 
 _DEFAULT_BOUND = 16
@@ -59,9 +59,7 @@ def describe(options: Options) -> dict[str, Any]:
     if not options.data:
         raise errors.UserError("--data is missing.")
     with open_runtime(options.runtime) as runtime:
-        clients = runtime.list_clients(options.data)
-        from program_logic import processes  # It imports TensorFlow.
-
+        clients = runtime.list_clients(options.data, bool(options.reading.label_column))
         private = options.private.dp_epsilon is not None
         # Sites are told that the job is private. Its figures do not shape what they compute.
         privacy = (
@@ -69,41 +67,66 @@ def describe(options: Options) -> dict[str, Any]:
             if private
             else job.Privacy()
         )
-        loader = processes.build_processes(job.Job(options.reading, privacy=privacy).with_files()).loader
-        return asyncio.run((_private if private else _plain)(options, runtime.source(clients), loader))
+        asked, source = job.Job(options.reading, privacy=privacy).with_files(), runtime.source(clients)
+        return asyncio.run(_private(options, source, asked) if private else _plain(options, source, asked))
 
 
-async def _plain(options: Options, source: "SvmlightDataSource", loader: "ClientLoader") -> dict[str, Any]:
-    from program_logic.computations.first_pass import checks, counts, statistics
+async def _plain(options: Options, source: "SvmlightDataSource", asked: job.Job) -> dict[str, Any]:
+    from program_logic import processes, reading_agreement  # These import TensorFlow.
+    from program_logic.computations.first_pass import agreement, checks, counts, statistics
     from program_logic.data import limits
 
+    undecided = processes.build_processes(asked).loader
+    asked = await reading_agreement.agree(asked, source, undecided)
+    loader = processes.build_processes(asked).loader
     found = await statistics.collect_statistics(source, loader, peaks=False)
     unlabelled = not len(found.labels.keys)  # Then the labels were misread, and those faults say how.
     found.report_faults((True, unlabelled, False), options.reading.skip_bad_clients)
     if options.reading.on_mismatch == "stop":
         await checks.Checks(source, loader, counts.ANY_TASK, found).against_each_other()
-    features, columns, labels = loader.features, found.columns, found.labels
-    commonest = (-columns.counts).argsort(kind="stable")[: options.top]
-    indexed = found.width > features.offset and not features.hash_buckets
+    columns, labels = found.columns, found.labels
+    asked = reading_agreement.with_names(asked, loader.features, found.width, loader.features.offset in columns.keys)
+    features = processes.build_processes(asked).loader.features
+    if features.table:
+        from program_logic.data.tables.agreement import describe
+
+        cells = await agreement.table_counts(source, undecided, options.reading.skip_bad_clients)
+        own = {"rows_without_label": int(cells.total("unlabelled")), "columns": describe(features.table, cells)}
+    else:
+        commonest = (-columns.counts).argsort(kind="stable")[: options.top]
+        indexed = found.width > features.offset and not features.hash_buckets
+        own = {
+            "non_zeros": int(columns.counts.sum()),
+            "highest_index": found.width - 1 - features.offset if indexed else None,
+            "features_used": len(columns.keys),
+            "commonest_features": {features.column_name(columns.keys[at]): int(columns.counts[at]) for at in commonest},
+        }
     return {
         "clients": int(found.totals.clients),
         "skipped_clients": len(source.clients) - int(found.totals.clients),
         "rows": int(found.totals.rows),
-        "non_zeros": int(columns.counts.sum()),
-        "highest_index": found.width - 1 - features.offset if indexed else None,
-        "features_used": len(columns.keys),
-        "label_counts": {_label_name(label): int(count) for label, count in zip(*labels, strict=True)}
+        "label_counts": {features.label_name(label): int(count) for label, count in zip(*labels, strict=True)}
         if len(labels.keys) <= limits.MAX_CLASSES
         else None,
-        "commonest_features": {features.column_name(columns.keys[at]): int(columns.counts[at]) for at in commonest},
+        **own,
     }
 
 
-async def _private(options: Options, source: "SvmlightDataSource", loader: "ClientLoader") -> dict[str, Any]:
+async def _private(options: Options, source: "SvmlightDataSource", whole: job.Job) -> dict[str, Any]:
+    from program_logic import processes, reading_agreement
     from program_logic.privacy import bounds
 
-    asked, width = options.private, loader.features.width
-    labels = job.Model(labels=asked.labels).label_values
+    asked = options.private
+    whole = reading_agreement.without_asking(
+        attrs.evolve(whole, model=job.Model(labels=asked.labels)), processes.build_processes(whole).loader.features
+    )
+    if options.reading.label_column and asked.histogram not in ("auto", "labels"):
+        raise errors.UserError("For CSV files, a private histogram is of the labels.")
+    loader = processes.build_processes(whole).loader
+    width, labels = loader.features.width, reading_agreement.declared_labels(whole, loader.features)
+    if options.reading.feature_names:
+        whole = reading_agreement.with_names(whole, loader.features, width or 0, uses_zero=False)
+        loader = processes.build_processes(whole).loader
     of = asked.histogram if asked.histogram != "auto" else "features" if width and not labels else "labels"
     domain: Any = labels if of == "labels" else width and range(width)
     if domain and len(domain) > _MOST_DECLARED_COLUMNS:
@@ -115,13 +138,9 @@ async def _private(options: Options, source: "SvmlightDataSource", loader: "Clie
     limit = histograms.Bounds(keys, asked.max_count_per_key or _DEFAULT_BOUND)
     histogram = histograms.PrivateHistogram(asked.dp_epsilon or 0, asked.dp_delta or 0.0, limit, closed=bool(domain))
     released = histogram.release(await bounds.clamped_sums(source, loader, of, limit, labels), domain or ())
-    name: Any = _label_name if of == "labels" else loader.features.column_name
+    name: Any = loader.features.label_name if of == "labels" else loader.features.column_name
     counts = {name(key): count for key, count in released["counts"].items()}
     return {"clients": len(source.clients), "histogram": of, **released, "counts": counts}
-
-
-def _label_name(label: float) -> str:
-    return repr(float(label) + 0).removesuffix(".0")
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ import hashlib
 import math
 import os
 import pathlib
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 # These decide only when a run stops or goes on, and a user needs to change them to get past a stop.
-_FREE = ("total_rounds", "on_bad_client", "on_mismatch", "allow_few_clients", "allow_test_overlap")
+_FREE = ("total_rounds", "on_bad_client", "on_mismatch", "allow_few_clients", "allow_test_overlap", "feature_names")
 DEFAULT_ROUNDS = 200
 PLAIN_OPTIMIZERS = ("sgd", "sgdm")  # Their steps are as long as the update, where the others' adapt.
 # The defaults that held for checkpoints of format 1, which hold no job.
@@ -41,9 +42,25 @@ class Reading:
     on_mismatch: str = options.choice(["stop", "ignore"], "What to do about a file that plainly does not fit the rest.")
     repeated_indices: str = options.choice(["error", "sum", "last"], "What an index means twice in a row.")
     weighted_labels: bool = options.switch(False, "Rows begin with LABEL:WEIGHT, as XGBoost writes them.")
+    label_column: str | None = options.text(None, "The clients are CSV or TSV files, and this is the label's header.")
+    ignore_columns: str | None = options.text(None, "Columns to leave out, with commas between.")
+    categorical_columns: str | None = options.text(None, "Columns that are categories, even if they hold numbers.")
+    weight_column: str | None = options.text(None, "The column of row weights.")
+    query_column: str | None = options.text(None, "The column of query ids, for ranking.")
+    missing_values: str | None = options.text(None, "What else stands for a missing value, such as -999 or nan.")
+    feature_names: str | None = options.path("A text file that names svmlight's indices, one on each line.")
     feature_config: str | None = options.path("A YAML file that declares features and their preprocessing.")
     preprocessing_fns: str | None = options.path("A Python file with the feature config's custom functions.")
     required_fields_only: bool = options.switch(False, "Parse only the trainable and the required fields.")
+
+    def __attrs_post_init__(self) -> None:
+        for name in "ignore_columns", "categorical_columns", "weight_column", "query_column":
+            if getattr(self, name) and not self.label_column:
+                raise errors.UserError(f"`{name}` is for CSV files, which need `label_column`.")
+        if self.feature_names and (self.label_column or self.hash_buckets):
+            raise errors.UserError(
+                "`feature_names` names indices, and goes with neither `label_column` nor `hash_buckets`."
+            )
 
     @property
     def skip_bad_clients(self) -> bool:
@@ -80,7 +97,7 @@ class Model:
             raise errors.UserError(f"`model` must be auto, linear, mlp or FILE.py:FN, not {self.model!r}.")
         if self.model == "auto" and self.validation_fraction == 0:
             raise errors.UserError("`model=auto` chooses by validation rows. Name a model to train on all rows.")
-        if self.label_values is not None and self.task in ("regression", "ranking"):
+        if self.labels is not None and self.task in ("regression", "ranking"):
             raise errors.UserError(f"`labels` lists classes, and `task={self.task}` has none.")
 
     @property
@@ -88,7 +105,14 @@ class Model:
         return self.model if self.model in ("auto", "linear", "mlp") else "custom"
 
     @property
+    def label_names(self) -> tuple[str, ...]:
+        """`labels` in their order, if they are text. Only a table has such labels."""
+        words = options.split_list(self.labels)
+        return () if all(re.fullmatch(r"[-+]?[\d.]+([eE][-+]?\d+)?", word) for word in words) else words
+
+    @property
     def label_values(self) -> tuple[float, ...] | None:
+        """`labels` as numbers, ascending. Raises `UserError` if they are not."""
         if self.labels is None:
             return None
         try:
@@ -163,6 +187,7 @@ class Job:
       files: The content of the user's files, by the setting that names each. `with_files` reads them.
       hyperparameters: The model's shape and every rate. None until the first pass has completed the job.
       noise: A private run's noise, sampling rate and clip, from the first pass too.
+      agreed: What the clients agreed on before the first pass, as the JSON of some fields of `Features`.
       released: In a job that only scores a released model, that model's `spec` and `features`, as JSON.
     """
 
@@ -175,9 +200,11 @@ class Job:
     files: Mapping[str, bytes] = attrs.field(factory=dict, hash=False)
     hyperparameters: "Hyperparameters | None" = None
     noise: "Plan | None" = None
+    agreed: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
     released: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
 
     def __attrs_post_init__(self) -> None:
+        self._labels()
         if self.private and self.model.validation_fraction:
             raise errors.UserError("A private run takes no `validation_fraction`: its budget goes to training.")
         if self.private and self.rounds.update_dtype != "float32":
@@ -211,12 +238,17 @@ class Job:
 
     def identity(self) -> dict[str, Any]:
         """The settings that a run must keep to be resumed. A file counts by its content, not by where it lies."""
-        found = options.values(self) | {"labels": self.model.label_values}
+        found = options.values(self) | {"labels": self._labels()}
         for name, content in self.files.items():
             function = f"{self.model.model.rpartition(':')[2]} in " if name == "model" else ""
             found[name] = f"{function}a file with SHA-256 {hashlib.sha256(content).hexdigest()[:16]}"
         found["warm_start"] = self.model.warm_start and os.path.realpath(self.model.warm_start)
         return {name: value for name, value in found.items() if name not in _FREE}
+
+    def _labels(self) -> tuple[str, ...] | tuple[float, ...] | None:
+        return (
+            self.model.label_names if self.reading.label_column and self.model.label_names else self.model.label_values
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -226,6 +258,7 @@ class Job:
             "files": {name: content.decode("latin-1") for name, content in self.files.items()},  # Byte for byte.
             "recipe": self.hyperparameters and attrs.asdict(self.hyperparameters),
             "privacy": self.noise and attrs.asdict(self.noise),
+            "agreed": self.agreed,
             "released": self.released,
         }
 
@@ -255,4 +288,6 @@ class Job:
 
         recipe, noise = stored["recipe"], stored.get("privacy")
         hyperparameters = recipe and defaults.Hyperparameters.from_json(recipe)
-        return attrs.evolve(self, hyperparameters=hyperparameters, noise=noise and run.Plan(**noise))
+        return attrs.evolve(
+            self, hyperparameters=hyperparameters, noise=noise and run.Plan(**noise), agreed=stored.get("agreed", {})
+        )

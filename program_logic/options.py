@@ -3,6 +3,7 @@
 Each function returns an `attrs.field`. A setting whose default is None also takes None.
 """
 
+import csv
 import math
 import numbers
 import os
@@ -55,6 +56,11 @@ def choice(values: Sequence[str], help: str) -> Any:
 
 def switch(default: bool | None, help: str) -> Any:
     return _field(default, help, bool, "true or false", lambda value: isinstance(value, bool))
+
+
+def split_list(text: str | None) -> tuple[str, ...]:
+    """The items of a setting such as `ignore_columns`. One that holds a comma stands in quotation marks."""
+    return tuple(filter(None, map(str.strip, next(csv.reader([text or ""], skipinitialspace=True), []))))
 
 
 def fields(group: type) -> dict[str, attrs.Attribute]:

@@ -1,6 +1,5 @@
 """From a job to its federated computations. The commands, a checkpoint and a site all build them here."""
 
-import copy
 import functools
 import logging
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ import attrs
 import numpy as np
 import tensorflow_federated as tff
 
-from program_logic import user_code, warm_start
+from program_logic import options, reading_agreement, user_code, warm_start
 from program_logic.automl import design as design_lib
 from program_logic.automl import rates, selection
 from program_logic.computations import clients, evaluation, fed_avg, steps, validation
@@ -59,7 +58,8 @@ class Processes:
             functions = user_code.load_functions(path) if path else {}
             loader = clients.ClientLoader(features_lib.Features.from_settings(self.job.released["features"], functions))
         else:
-            loader = copy.copy(build_loader(self.job.reading, self.job.private, tuple(self.job.files.values())))
+            declared = build_loader(self.job.reading, self.job.private, tuple(self.job.files.values()))
+            loader = clients.ClientLoader(reading_agreement.as_agreed(declared.features, self.job.agreed))
         loader.processes = self
         return loader
 
@@ -181,10 +181,14 @@ async def complete_job(
     """
     if job.private != (private_run is not None):
         raise ValueError("`private_run` goes with a job that has `dp_epsilon`, and with no other.")
+    job = await reading_agreement.agree(
+        job, train, build_processes(job).loader, private_run.discover if private_run else None
+    )
     loader, asked, skip = build_processes(job).loader, job.model, job.reading.skip_bad_clients
     ignore = job.reading.on_mismatch == "ignore"
+    labels = reading_agreement.declared_labels(job, loader.features)
     declared = summaries.Declared(
-        asked.task, asked.label_values, asked.loss, asked.architecture, asked.hidden_units, asked.feature_scaling
+        asked.task, labels, asked.loss, asked.architecture, asked.hidden_units, asked.feature_scaling
     )
     warm = warm_start.WarmStart(asked.warm_start, loader.features) if asked.warm_start else None
     declared = warm.declare(declared) if warm else declared
@@ -194,6 +198,8 @@ async def complete_job(
         summary = await private_run.survey(loader, declared)
     else:
         summary = await summaries.survey(train, loader, declared, skip, ignore)
+    uses_zero = summary.used is not None and summary.used[loader.features.offset :][:1].any()
+    job = reading_agreement.with_names(job, loader.features, summary.spec.width, bool(uses_zero))
     too_few = asked.validation_fraction is None and summary.rows * _VALIDATION_FRACTION < _LEAST_VALIDATION_ROWS
     if declared.architecture == "auto" and too_few and not warm:
         summary = attrs.evolve(summary, spec=attrs.evolve(summary.spec, architecture="linear"))
@@ -201,6 +207,7 @@ async def complete_job(
     design = warm.adopt(design) if warm else design
     if test:
         await summaries.check_test_clients(test, loader, design.summary.spec, skip, ignore)
+        await reading_agreement.check_test_tables(job, test, loader)
     model = _model(job, design.summary.spec, loader)
     weights = design.initial_weights(model, job.rounds.seed)
     weights = warm.carry_over(weights) if warm else weights
@@ -251,6 +258,8 @@ def build_loader(reading: Reading, private: bool, contents: tuple[bytes, ...] = 
         required_fields_only=reading.required_fields_only,
         ignore_high_indices=private,
         weighted_labels=reading.weighted_labels,
+        missing_values=options.split_list(reading.missing_values),
+        table=reading_agreement.declared_table(reading),
     )
     return clients.ClientLoader(features)
 

@@ -22,9 +22,10 @@ class Runtime:
         self._listed: list[listing.Client] = []
         self.has_xla = settings.runtime == "embedded"
 
-    def list_clients(self, data: str | None) -> Clients:
-        """The clients that `data` names. List all that will be read before asking for a `source`."""
-        clients = (self.context if self._settings.runtime == "remote" else listing).list_clients(data) if data else ()
+    def list_clients(self, data: str | None, tables: bool = False) -> Clients:
+        """The clients that `data` names, CSV files if `tables`. List all before asking for a `source`."""
+        lister = self.context if self._settings.runtime == "remote" else listing
+        clients = lister.list_clients(data, tables=tables) if data else ()
         self._listed += clients
         return clients
 

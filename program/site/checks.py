@@ -15,6 +15,7 @@ from program.site import audit_log, policy
 from program.site.data_folder import DataFolder
 from program.site.engine.sandbox import Sandbox
 from program_logic import errors
+from program_logic.data.population import listing
 
 
 def report(checks: Mapping[str, Callable[[], str]]) -> None:
@@ -75,10 +76,12 @@ def check_data(data_dir: str, policy_path: str | None) -> str:
         rows, names = 0, []
         with contextlib.suppress(errors.DataError):  # It holds only folders, and files that are not clients.
             names = folder.list_clients(where, rules)
+        with contextlib.suppress(errors.DataError):
+            names += filter(listing.is_named_as_table, folder.list_clients(where, rules, tables=True))
         for path in (os.path.normpath(os.path.join(where, name)) for name in names):
             try:
                 folder.check_readable([path], rules)
-                rows += parse(os.path.join(data_dir, path))
+                rows += (_count_table_rows if listing.is_named_as_table(path) else parse)(os.path.join(data_dir, path))
             except policy.Refused as error:
                 faults.append(f"{path}: {error}")
             except errors.DataError as error:
@@ -90,6 +93,22 @@ def check_data(data_dir: str, policy_path: str | None) -> str:
     if faults or not lines:
         raise errors.UserError("\n        ".join(map(messages.printable, faults or [f"{data_dir} holds no clients"])))
     return "\n        ".join(map(messages.printable, lines))
+
+
+def _count_table_rows(path: str) -> int:
+    """A table's kinds and label are for a job to say, so only its shape and encoding are checked."""
+    from program_logic.data.svmlight import files
+    from program_logic.data.tables import csv_file
+
+    try:
+        with files.open_stream(path) as stream:
+            return sum(
+                len(chunk.lines) for chunk in csv_file.read_chunks(*csv_file.read_header(stream, []), size=2**16)
+            )
+    except csv_file.TableFault as fault:
+        raise errors.DataError(fault.describe(path)) from None
+    except OSError as error:
+        raise errors.DataError(f"{path}: {error.strerror}") from None
 
 
 def _parser() -> Callable[[str], int]:

@@ -17,12 +17,12 @@ class DataFolder:
 
     def __init__(self, path: str) -> None:
         self._root = os.path.realpath(path)
-        self._aliases: dict[str, dict[str, str]] = {}
+        self._aliases: dict[tuple[str, bool], dict[str, str]] = {}
 
-    def list_clients(self, folder: str, policy: Policy) -> list[str]:
+    def list_clients(self, folder: str, policy: Policy, tables: bool = False) -> list[str]:
         """The names of the clients in `folder`: none if it is missing, and numbers if the policy hides names."""
         real = self._inside(folder, policy)
-        return self._files(real) if policy.file_names else list(self._numbered(real))
+        return self._files(real, tables) if policy.file_names else list(self._numbered(real, tables))
 
     def locate(self, path: str, policy: Policy) -> tuple[str, str]:
         """The file that a coordinator's `path` stands for, and the same with links resolved.
@@ -32,7 +32,7 @@ class DataFolder:
         """
         if not policy.file_names:
             folder, alias = posixpath.split(path)
-            if (name := self._numbered(self._inside(folder, policy)).get(alias)) is None:
+            if (name := self._numbered(self._inside(folder, policy), alias.startswith("table")).get(alias)) is None:
                 raise Refused("file_names", "clients are known only by the numbers that listing their folder gives")
             path = posixpath.join(folder, name)
         return os.path.join(self._root, path), self._inside(path, policy)
@@ -54,12 +54,13 @@ class DataFolder:
             raise Refused("folders", f"only these folders may be read: {', '.join(policy.folders)}")
         return real
 
-    def _numbered(self, folder: str) -> dict[str, str]:
-        if folder not in self._aliases:
-            self._aliases[folder] = {f"client-{n:07d}": name for n, name in enumerate(self._files(folder), 1)}
-        return self._aliases[folder]
+    def _numbered(self, folder: str, tables: bool) -> dict[str, str]:
+        if (folder, tables) not in self._aliases:
+            kind, names = "table" if tables else "client", self._files(folder, tables)
+            self._aliases[folder, tables] = {f"{kind}-{n:07d}": name for n, name in enumerate(names, 1)}
+        return self._aliases[folder, tables]
 
-    def _files(self, folder: str) -> list[str]:
+    def _files(self, folder: str, tables: bool) -> list[str]:
         try:
             entries = list(os.scandir(folder))
         except (FileNotFoundError, NotADirectoryError):
@@ -67,7 +68,7 @@ class DataFolder:
         except OSError as error:
             raise errors.DataError(f"the folder cannot be listed ({error.strerror})") from None
         files = [entry.name for entry in entries if not entry.is_dir()]
-        clients = [client.id for client in listing.clients_from_names(files, "this")]
+        clients = [client.id for client in listing.clients_from_names(files, "this", tables)]
         if not clients and len(files) < len(entries):
             raise errors.DataError("the folder holds only folders: name one of them")
         return clients

@@ -103,7 +103,11 @@ class Session:
         if kind == "hello" and not self._hello:
             return self._greet(request, rules), ()
         if self._hello and kind == "list":
-            return {"clients": self._folder.list_clients(request.get("folder", str), rules)}, ()
+            return {
+                "clients": self._folder.list_clients(
+                    request.get("folder", str), rules, bool(request.fields.get("tables"))
+                )
+            }, ()
         if self._hello and kind == "prepare":
             return self._prepare(request, rules, entry), ()
         if self._hello and kind == "sum":
@@ -183,7 +187,7 @@ class Session:
             assert self._hello
             cache_bytes = min(self._hello.get("cache_bytes", int), rules.cache_mb << 20)
             files = loading.ClientFiles(
-                cache_bytes, self._hello.get("on_changed_file", str), self._hello.get("since", int)
+                cache_bytes, self._hello.get("on_changed_file", str), self._hello.get("since", int), rules.min_rows
             )
             self._computer = computing.Computer(self._hello.get("site", str), self._site.engines, self._folder, files)
         return self._computer

@@ -1,6 +1,8 @@
 """The client-placed steps that every computation starts with: from a site's paths to its packed clients."""
 
 import functools
+import hashlib
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ PATHS_AT_CLIENTS = tff.FederatedType(PATHS, tff.CLIENTS)
 # A runtime knows these two steps by a node of this name in their graphs. Both treat each file on its own and
 # concatenate the results, so a runtime may run them file by file and keep what they return.
 READ_NODE, PACK_NODE = "fedlight_read_files", "fedlight_pack_files"
+_TABLE_READERS: dict[str, features_lib.Features] = {}  # By the name of a node that their `read` has.
+_NEEDS_PANDAS = files.Texts("", "pandas reads a table, and only fedlight's own runtimes can run it", "", "")
 
 
 class ClientLoader:
@@ -32,7 +36,7 @@ class ClientLoader:
 
     def __init__(self, features: features_lib.Features | None = None) -> None:
         self.features = features or features_lib.Features()
-        self.read, self.pack = _build_read(), _build_pack(self.features)
+        self.read, self.pack = _build_read(self.features if self.features.table else None), _build_pack(self.features)
         self.type: tff.Type = self.pack.type_signature.result
 
     def __eq__(self, other: object) -> bool:
@@ -46,42 +50,44 @@ class ClientLoader:
         return tff.federated_map(self.pack, tff.federated_map(self.read, paths))
 
 
-@functools.cache
-def _build_read() -> tff.Computation:
+def in_process_reader(node_names: Collection[str], fewest_rows: int = 1) -> Callable[[str], files.Texts]:
+    """The Python function that does for one path what a loader's `read` does for all. Only it can read a table.
+
+    Args:
+      node_names: Those of the graph of `read`, which was built in this process.
+      fewest_rows: How many of a site's rows must hold a table's value for it to leave the site.
+    """
+    features = next((_TABLE_READERS[name] for name in _TABLE_READERS.keys() & node_names), None)
+    return features.table_reader(fewest_rows) if features else files.read_client
+
+
+@functools.lru_cache(maxsize=16)
+def _build_read(of_table: features_lib.Features | None = None) -> tff.Computation:
     @tff.tensorflow.computation(PATHS)
     def read(paths: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def one(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            return tuple(tf.reshape(text, [1]) for text in files.read_client_in_graph(tf.gather(paths, index)))
+            texts = _NEEDS_PANDAS if of_table else files.read_client_in_graph(tf.gather(paths, index))
+            return tuple(tf.reshape(text, [1]) for text in texts)
 
-        return _join_each(one, tf.identity(tf.size(paths), READ_NODE))
+        count = tf.size(paths)
+        if of_table:
+            name = f"{READ_NODE}_{hashlib.sha256(repr(of_table.settings()).encode()).hexdigest()}"
+            count, _TABLE_READERS[name] = tf.identity(count, name), of_table
+        return segments.join_each(one, tf.identity(count, READ_NODE))
 
     return read
 
 
 @functools.lru_cache(maxsize=16)
 def _build_pack(features: features_lib.Features) -> tff.Computation:
-    @tff.tensorflow.computation(_build_read().type_signature.result)
+    @tff.tensorflow.computation(tff.to_type((PATHS,) * len(files.Texts._fields)))
     def pack(texts: Any) -> packing.Clients:
         def one(index: tf.Tensor) -> packing.Clients:
             return packing.pack_client(files.Texts(*(tf.gather(part, index) for part in texts)), features)
 
-        return _join_each(one, tf.identity(tf.size(texts[0]), PACK_NODE))
+        return segments.join_each(one, tf.identity(tf.size(texts[0]), PACK_NODE))
 
     return pack
-
-
-def _join_each(fn: Any, count: tf.Tensor) -> Any:
-    """`fn(0)`, ..., `fn(count - 1)`, concatenated field by field."""
-    traced = tf.function(fn, autograph=False).get_concrete_function(tf.TensorSpec([], tf.int32))
-    parts = tf.nest.flatten(traced.structured_outputs)
-    _, lists = tf.while_loop(
-        lambda index, _: index < count,
-        lambda index, lists: (index + 1, list(map(segments.append, lists, tf.nest.flatten(traced(index))))),
-        (0, [segments.empty_list(part.dtype) for part in parts]),
-        parallel_iterations=1,
-    )
-    joined = [segments.concatenate(each, part.dtype, part.shape[1:]) for each, part in zip(lists, parts, strict=True)]
-    return tf.nest.pack_sequence_as(traced.structured_outputs, joined)
 
 
 def fault_kinds(task: type[tasks.Task] | tasks.Task) -> list[bool]:

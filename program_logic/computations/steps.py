@@ -25,7 +25,7 @@ KINDS: dict[str, str] = {}  # For each step, which of a site policy's kinds of j
 _BUILDERS: dict[str, Callable] = {}
 _FUNCTIONS: dict[str, Callable] = {}
 _NOT_CODE = {"feature_config"}
-_COORDINATORS_PATHS = {"warm_start"}  # The settings that name a path which is not in `Job.paths`.
+_COORDINATORS_PATHS = {"warm_start", "feature_names"}  # The settings that name a path which is not in `Job.paths`.
 
 
 class Step(NamedTuple):

@@ -9,6 +9,7 @@ from program_logic.data.faults import Fault, fault_where, first_fault
 from program_logic.data.features import features as features_lib
 from program_logic.data.rows import Rows
 from program_logic.data.svmlight import decoding, files, side_files
+from program_logic.data.tables import encoding
 
 CHUNK = 8  # Non-zeros in a chunk. A row's last chunk is padded with zeros.
 
@@ -20,7 +21,7 @@ FIRST_CHUNK, CHUNK_COUNT, FIRST_LABEL, LABEL_COUNT, QUERY = range(5)
 UNREADABLE, NOT_ONE_LABEL, NO_QID = range(3)
 
 _CLICKS_NEED_QIDS = "the row has no qid, which the feature config's convert_label_to_clicks needs"
-_BLOCK = 2**18  # Entries that are renumbered at a time, which bounds the size of the hash table.
+_BLOCK = 2**18  # Entries that are encoded or renumbered at a time, which bounds the memory for it.
 
 
 class Clients(NamedTuple):
@@ -35,6 +36,7 @@ class Clients(NamedTuple):
     fault_lines: tf.Tensor  # int64[clients, 3]
     fault_causes: tf.Tensor  # string[clients, 3], "" for none
     fingerprints: tf.Tensor  # int64[clients]: a hash of all that was parsed, to notice a changed file
+    cell_counts: tf.Tensor  # string[clients]: for a table, what `tables.counting` found
     rows: tf.Tensor  # int32[rows, 5]
     labels: tf.Tensor  # float64[labels]
     columns: tf.Tensor  # int32[columns]: the model's columns that the client uses, each once
@@ -74,13 +76,7 @@ class _Piece(NamedTuple):
 
 def pack_client(texts: files.Texts, features: features_lib.Features) -> Clients:
     """Decodes and preprocesses one client, whose texts are each string[]."""
-
-    def each(rows: Rows) -> tuple[_Piece, Fault]:
-        rows, fault = features.transform(rows)
-        return _pack_piece(rows), fault
-
-    whole, fault = decoding.decode_text(texts.contents, features.decode_options, each)
-    fault = first_fault(Fault(tf.constant(0, tf.int64), texts.cause), fault)
+    whole, fault, cell_counts = (_pack_table if features.table else _pack_svmlight)(texts, features)
     has_side_files = (tf.strings.length(texts.groups) > 0) | (tf.strings.length(texts.weights) > 0)
     whole, fault = tf.cond(
         has_side_files & tf.equal(fault.cause, ""),
@@ -90,7 +86,41 @@ def pack_client(texts: files.Texts, features: features_lib.Features) -> Clients:
     if features.config.labels_to_clicks:
         no_qid = fault_where(tf.not_equal(whole.fault_causes[:, 1], ""), whole.fault_lines[:, 1], _CLICKS_NEED_QIDS)
         whole, fault = whole._replace(labels=_clicks(whole)), first_fault(fault, no_qid)
-    return _finish(whole, fault)
+    return _finish(whole, fault, cell_counts)
+
+
+def _pack_svmlight(texts: files.Texts, features: features_lib.Features) -> tuple[_Piece, Fault, tf.Tensor]:
+    def each(rows: Rows) -> tuple[_Piece, Fault]:
+        rows, fault = features.transform(rows)
+        return _pack_piece(rows), fault
+
+    whole, fault = decoding.decode_text(texts.contents, features.decode_options, each)
+    return whole, first_fault(Fault(tf.constant(0, tf.int64), texts.cause), fault), tf.constant("")
+
+
+def _pack_table(texts: files.Texts, features: features_lib.Features) -> tuple[_Piece, Fault, tf.Tensor]:
+    assert features.table
+    read = encoding.Arrays.decode(texts.contents)
+    count, width, field_count = tf.size(read.lines), len(features.table.columns), len(features.table_fields)
+    matrix = tf.reshape(read.matrix, [count, width])
+    fields = tf.raw_ops.StringSplit(input=[read.fields], delimiter="\0", skip_empty=False).values
+    fields = tf.reshape(fields[: count * field_count], [count, field_count])
+    step = max(_BLOCK // max(width, 1), 1)
+
+    def piece(number: tf.Tensor) -> tuple[_Piece, Fault]:
+        own = slice(number * step, (number + 1) * step)
+        lines, queries = read.lines[own], read.queries[own]
+        given, values, fault = features.from_table(matrix[own], fields[own], lines)
+        columns, later_fault = features.columns(given, values, lines)
+        blank = tf.fill(tf.shape(lines), "")
+        qids = tf.strings.as_string(queries) if features.table and features.table.query else blank
+        rows = Rows(*columns, read.labels[own], tf.ones_like(queries), qids, blank, lines, read.weights[own])
+        return _pack_piece(rows), Fault(*(tf.reshape(part, [1]) for part in first_fault(fault, later_fault)))
+
+    whole, found = segments.join_each(piece, tf.maximum((count + step - 1) // step, 1))
+    first = tf.argmax(tf.not_equal(found.cause, ""))
+    unread = Fault(tf.reduce_sum(read.fault_line), texts.cause)
+    return whole, first_fault(unread, Fault(found.line[first], found.cause[first])), read.counts
 
 
 def _clicks(whole: _Piece) -> tf.Tensor:
@@ -112,7 +142,7 @@ def _with_side_files(whole: _Piece, sides: side_files.SideFiles) -> tuple[_Piece
     ), first_fault(sides.check(tf.size(rows)), clash)
 
 
-def _finish(whole: _Piece, fault: Fault) -> Clients:
+def _finish(whole: _Piece, fault: Fault, cell_counts: tf.Tensor) -> Clients:
     readable = tf.cast(tf.equal(fault.cause, ""), tf.int32)
     entries, values, chunk_counts, labels, label_counts, qids, weights = (
         part[: readable * tf.shape(part)[0]] for part in whole[:-2]
@@ -120,7 +150,8 @@ def _finish(whole: _Piece, fault: Fault) -> Clients:
     columns, slots = _renumber(tf.reshape(entries, [-1]))
     starts = [tf.cumsum(counts, exclusive=True) for counts in (chunk_counts, label_counts)]
     rows = tf.stack([starts[0], chunk_counts, starts[1], label_counts, tf.unique(qids).idx], axis=1)
-    hashes = [tf.fingerprint(tf.expand_dims(part, 0)) for part in (slots, values, labels, columns, rows, weights)]
+    parsed = slots, values, labels, columns, rows, weights, cell_counts
+    hashes = [tf.fingerprint(tf.expand_dims(part, 0)) for part in parsed]
     digest = tf.reduce_sum(tf.bitcast(tf.reshape(tf.concat(hashes[:3], 1), [-1, 4]), tf.int32) // 8)
     fingerprint = tf.bitcast(tf.reshape(tf.fingerprint(tf.concat(hashes, 1)), [8]), tf.int64)
     header = tf.stack([tf.size(qids), tf.shape(values)[0], tf.size(columns), tf.size(labels), digest])
@@ -131,7 +162,8 @@ def _finish(whole: _Piece, fault: Fault) -> Clients:
         tf.concat([[own], tf.gather(tf.reshape(part, [-1]), first * 2 + [0, 1])], axis=0)
         for own, part in zip(fault, whole[-2:], strict=True)
     )
-    short = [tf.expand_dims(part, 0) for part in (header, tf.zeros([DIGEST], tf.int32), lines, causes, fingerprint)]
+    own = header, tf.zeros([DIGEST], tf.int32), lines, causes, fingerprint, tf.where(readable > 0, cell_counts, "")
+    short = [tf.expand_dims(part, 0) for part in own]
     return Clients._make([*short, rows, labels, columns, tf.reshape(slots, [-1, CHUNK]), values, weights])
 
 

@@ -1,5 +1,8 @@
 """Flat arrays made of runs. TensorFlow's ragged tensors and `TensorArray` do the same at many times the tracing."""
 
+from collections.abc import Callable
+from typing import Any
+
 import tensorflow as tf
 
 
@@ -38,3 +41,17 @@ def concatenate(pieces: tf.Tensor, dtype: tf.DType, row_shape: tf.TensorShape | 
     return tf.ensure_shape(
         tf.raw_ops.TensorListConcat(input_handle=pieces, element_dtype=dtype, element_shape=shape)[0], shape
     )
+
+
+def join_each(fn: Callable[[tf.Tensor], Any], count: tf.Tensor) -> Any:
+    """`fn(0)`, ..., `fn(count - 1)`, concatenated field by field."""
+    traced = tf.function(fn, autograph=False).get_concrete_function(tf.TensorSpec([], tf.int32))
+    parts = tf.nest.flatten(traced.structured_outputs)
+    _, lists = tf.while_loop(
+        lambda index, _: index < count,
+        lambda index, lists: (index + 1, list(map(append, lists, tf.nest.flatten(traced(index))))),
+        (0, [empty_list(part.dtype) for part in parts]),
+        parallel_iterations=1,
+    )
+    joined = [concatenate(each, part.dtype, part.shape[1:]) for each, part in zip(lists, parts, strict=True)]
+    return tf.nest.pack_sequence_as(traced.structured_outputs, joined)

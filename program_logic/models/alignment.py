@@ -67,7 +67,8 @@ def outline(columns: np.ndarray, counts: np.ndarray, rows: float, features: feat
         at = np.searchsorted(columns, wanted).clip(max=len(columns) - 1)
         return np.where(columns[at] == wanted, shares[at], 0)
 
-    lefts = indexed[:0] if features.hash_buckets else np.union1d(indexed - 1, indexed)  # Hashing scatters a shift.
+    # Hashing scatters a shift, and a table's columns go by name.
+    lefts = indexed[:0] if features.hash_buckets or features.table else np.union1d(indexed - 1, indexed)
     lefts = lefts[lefts >= features.offset]
     lefts = lefts[np.argsort(-np.abs(share_of(lefts + 1) - share_of(lefts)), kind="stable")[:_MOST_STEPS]]
     beside = np.union1d(lefts, lefts + 1)

@@ -55,15 +55,18 @@ def _build_servable(model: Model, weights: Weights) -> tf.Module:
     fields_spec = {f.node_name: _vector(preprocessing.DTYPES[f.dtype]) for f in features.parsed if not f.indices}
 
     @_traced(Entries(_vector(tf.int64), _vector(tf.float32), _vector(tf.int32)), fields_spec, _vector(tf.int64))
-    def score(given: Entries, values: fields.Fields, lines: tf.Tensor) -> tuple[_Outputs, Fault]:
+    def score(given: Entries, values: fields.Fields, lines: tf.Tensor) -> tuple[_Outputs, tf.Tensor, Fault]:
         return _score(model, held, given, values, lines)
+
+    def results(examples: serving_inputs.Examples) -> dict[str, Any]:
+        outputs, columns, fault = score(examples.given, examples.values, examples.lines)
+        logged = {feature.node_name: examples.value_of(feature) for feature in _logged(model)}
+        fault = first_fault(examples.fault, fault)
+        return {"outputs": outputs, "logged": logged, "columns": columns, "fault": tuple(fault)}
 
     @_traced(_vector(tf.string))
     def score_lines(lines: tf.Tensor) -> dict[str, Any]:
-        examples = serving_inputs.from_lines(features, lines)
-        outputs, fault = score(examples.given, examples.values, examples.lines)
-        logged = {feature.node_name: examples.value_of(feature) for feature in _logged(model)}
-        return {"outputs": outputs, "logged": logged, "fault": tuple(first_fault(examples.fault, fault))}
+        return results(serving_inputs.from_lines(features, lines))
 
     @_traced(_vector(tf.string, "lines"))
     def serve_lines(lines: tf.Tensor) -> _Outputs:
@@ -73,7 +76,7 @@ def _build_servable(model: Model, weights: Weights) -> tf.Module:
     @_traced(_vector(tf.string, "protos"))
     def serve_protos(protos: tf.Tensor) -> _Outputs:
         examples = serving_inputs.from_protos(features, protos)
-        outputs, fault = score(examples.given, examples.values, examples.lines)
+        outputs, _, fault = score(examples.given, examples.values, examples.lines)
         return _unless(first_fault(examples.fault, fault), "protos", outputs)
 
     servable = tf.Module()
@@ -81,19 +84,49 @@ def _build_servable(model: Model, weights: Weights) -> tf.Module:
     servable.score_lines = score_lines
     # Through vars(), so that they are saved as signatures only.
     vars(servable)["entry_points"] = {"serving_default": serve_lines, "serving_tfrecord": serve_protos}
+    if features.table:
+        _add_table_inputs(servable, model, results)
     return servable
+
+
+def _add_table_inputs(servable: tf.Module, model: Model, results: Callable[[serving_inputs.Examples], Any]) -> None:
+    """`score_table` takes what pandas has read, for `predict`, and `serving_columns` the cells themselves."""
+    features = model.features
+    assert features.table
+    names, labels = serving_inputs.column_names(features), features.table.label_names
+    inputs = serving_inputs.input_names(names)
+    matrix = tf.TensorSpec([None, len(features.table.columns)])
+
+    @_traced(matrix, tf.TensorSpec([None, len(features.table_fields)], tf.string))
+    def score_table(matrix: tf.Tensor, texts: tf.Tensor) -> dict[str, Any]:
+        return results(serving_inputs.from_table(features, matrix, texts))
+
+    @tf.function(autograph=False)
+    def serve_columns(**cells: tf.Tensor) -> _Outputs:
+        result = results(
+            serving_inputs.from_columns(features, {n: cells[i] for n, i in zip(names, inputs, strict=True)})
+        )
+        outputs = _unless(Fault(*result["fault"]), "columns", result["outputs"])
+        if labels and model.spec.task in ("binary", "multiclass"):
+            outputs["prediction"] = tf.gather(labels, tf.cast(outputs["prediction"], tf.int32))
+        return outputs
+
+    servable.score_table = score_table
+    specs = {name: _vector(tf.string, name) for name in inputs}
+    servable.entry_points["serving_columns"] = serve_columns.get_concrete_function(**specs)
 
 
 def _score(
     model: Model, weights: Weights, given: Entries, values: fields.Fields, lines: tf.Tensor
-) -> tuple[_Outputs, Fault]:
+) -> tuple[_Outputs, tf.Tensor, Fault]:
     if not model.features.hash_buckets:  # An index from 2**63 up is negative here.
         given = given._replace(keys=tf.where(given.keys < 0, _UNSEEN_INDEX, tf.minimum(given.keys, _UNSEEN_INDEX)))
     columns, fault = model.features.columns(given, values, lines)
     logits = model.logits(weights, tf.size(lines), columns.owners(), columns.keys, columns.values)
     outputs = model.task.predict(logits)
     overflows = ~tf.reduce_all(tf.math.is_finite(outputs["scores"]), axis=1)
-    return outputs, first_fault(fault, fault_where(overflows, lines, "the values are too large to score"))
+    filled = columns.select(tf.not_equal(columns.values, 0)).keys
+    return outputs, filled, first_fault(fault, fault_where(overflows, lines, "the values are too large to score"))
 
 
 def _logged(model: Model) -> list[Feature]:

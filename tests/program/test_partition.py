@@ -120,6 +120,35 @@ def test_a_fields_value_is_in_one_part_only(split, people, held_out, arguments, 
     assert all_rows(clients) == sorted(rows)
 
 
+def test_a_table_is_split_with_its_header_and_its_rows_as_written(tmp_path):
+    header = b'id;"Site";y\r\n'
+    rows = [b"%d;%s;%s\r\n" % (n, [b"North", b" north", b'"a\nb"'][n % 3], [b"yes", b"no"][n // 30]) for n in range(60)]
+    (tmp_path / "all.csv").write_bytes(b"\xef\xbb\xbfTitle;;\r\n" + header + b";;\r\n" + b"".join(rows) + header)
+
+    def split(name, *arguments):
+        words = [f"--input={tmp_path / 'all.csv'}", f"--output_dir={tmp_path / name}", *arguments]
+        partition.partition(flags.parse(partition.Options, words))
+        return {path.name: path.read_bytes() for path in sorted((tmp_path / name).iterdir())}
+
+    assert split("by_site", "--field=site") == {
+        "client_North.csv": header + b"".join(row for n, row in enumerate(rows) if n % 3 < 2),
+        "client_a%0Ab.csv": header + b"".join(rows[2::3]),
+    }
+    even = split("even", "--num_clients=4").values()
+    assert all(text.startswith(header) and text.count(b"\r\n") == 16 for text in even) and len(even) == 4
+    skewed = split("skewed", "--num_clients=6", "--alpha=0.01", "--label_column=Y").values()
+    assert all(max(text.count(label) for text in skewed) >= 24 for label in (b";yes", b";no"))
+    for content, message in (
+        (b'a,b\n1,2\n3,"4\n', "all.csv:3: a quotation"),
+        (b"a,b\n1,2,3\n", "all.csv:2: .*more cells"),
+    ):
+        (tmp_path / "all.csv").write_bytes(content)
+        with pytest.raises(errors.DataError, match=message):
+            split("bad", "--num_clients=2")
+    (tmp_path / "all.csv").write_bytes(b"# misnamed\n1 1:1\n")
+    assert split("svmlight", "--num_clients=1") == {"client_00000.svm": b"1 1:1\n"}
+
+
 def test_a_field_names_clients_but_never_a_path(split, tmp_path):
     values = ["ann", "../../up", "/root", "..", "a b", "a%20b", "é", "", "README.md", "x" * 300, "x" * 301]
     rows = [f'1 1:1 # n={n} user = "{value}"\n'.encode() for n in range(2) for value in values]

@@ -13,7 +13,7 @@ from program_logic import errors
 from program_logic.data.features.feature_config import parse_feature_config
 from program_logic.data.features.features import Features
 from program_logic.data.svmlight import streaming
-from program_logic.models import serving
+from program_logic.models import alignment, serving
 from program_logic.models.model import Model, ModelSpec, Weights
 from program_logic.models.released import label_column, prediction
 
@@ -157,6 +157,22 @@ def test_a_folder_is_scored_file_by_file_with_each_querys_ranks(weighted_model, 
         "b.svm 2 1 1",
         "b.svm 3 2 1",
     ]
+
+
+def test_a_file_that_does_not_fit_the_model_stops_unless_that_is_ignored(score, tmp_path):
+    spec = ModelSpec("regression", 4, outline=alignment.outline(np.arange(1, 4), np.full(3, 50), 50, Features()))
+    model = Model(spec)
+    serving.export_model(tmp_path / "model", model, model.initial_weights())
+    strict, lenient = (prediction.Predictor(tmp_path / "model", ignore_mismatch=ignore) for ignore in (False, True))
+    assert len(score(b"? 1:1 2:1 3:1\n" * 20, strict)) == 21
+    for line, cause in (
+        (b"0:1 1:1 2:1", "shifted down"),
+        (b"2:1 3:1 4:1", "shifted up"),
+        (b"70:1", "none of the model's"),
+    ):
+        with pytest.raises(errors.DataError, match=f"data: .*{cause}.*`on_mismatch=ignore`"):
+            score(b"? %s\n" % line * 20, strict)
+        assert len(score(b"? %s\n" % line * 20, lenient)) == 21
 
 
 def test_text_stays_text_in_a_spreadsheet(score):

@@ -40,18 +40,22 @@ class ClientFiles:
       on_changed_file: "stop" raises `ChangedFile` for a file that differs from when it was first read. "reread" takes
         it as it is.
       since_ns: When the run began, if that was before this object was made. A file that was written later has changed.
+      fewest_rows: How many rows must hold a table's value for it to leave the site.
     """
 
-    def __init__(self, cache_bytes: int, on_changed_file: str, since_ns: int | None = None) -> None:
+    def __init__(
+        self, cache_bytes: int, on_changed_file: str, since_ns: int | None = None, fewest_rows: int = 1
+    ) -> None:
         if on_changed_file not in ("stop", "reread"):
             raise errors.UserError(f"`on_changed_file` must be stop or reread, not {on_changed_file!r}.")
         self.cache, self.graphs = client_cache.ClientCache(cache_bytes), context.LocalSite()
         self._watching, self._since_ns = on_changed_file == "stop", since_ns
+        self._fewest_rows = max(fewest_rows, 1)
         self._digests: dict[tuple[graphs.Graph, str], tuple[int, ...]] = {}
 
     def read(self, reader: graphs.Graph, path: str) -> tuple[bytes, ...]:
         """What the `ClientLoader.read` graph `reader` would give for one file."""
-        texts = files.read_client(path)
+        texts = clients.in_process_reader(reader.node_names, self._fewest_rows)(path)
         if self._watching:
             digest, known = tuple(map(xxhash.xxh3_64_intdigest, texts)), self._digests.get((reader, path))
             if known != digest if known else self._written_since(path):

@@ -87,7 +87,7 @@ class RemoteContext(retries.WorkerContext):
         self._patience = _SLOW_SECONDS
         self._turn = threading.Lock()
 
-    def list_clients(self, data: str) -> tuple[listing.Client, ...]:
+    def list_clients(self, data: str, tables: bool = False) -> tuple[listing.Client, ...]:
         """The clients that `data` names: a manifest here, or a folder at each site."""
         names = [worker.name for worker in self.workers]
         if os.path.isfile(data):
@@ -98,7 +98,7 @@ class RemoteContext(retries.WorkerContext):
 
         def ask(present: list[RemoteSite]) -> None:
             for site, answer in self._ask(
-                {site: ({"request": "list", "folder": folder}, ()) for site in present}
+                {site: ({"request": "list", "folder": folder, "tables": tables}, ()) for site in present}
             ).items():
                 found[site.name] = answer.texts("clients")
                 self._attendance.record(keys[site.name], answer.texts("clients"))

@@ -32,9 +32,9 @@ class WorkerContext(context.SiteContext):
     def context(self) -> "WorkerContext":
         return self
 
-    def list_clients(self, data: str) -> tuple[listing.Client, ...]:
-        """The clients that `data` names."""
-        return listing.list_clients(data)
+    def list_clients(self, data: str, tables: bool = False) -> tuple[listing.Client, ...]:
+        """The clients that `data` names. With `tables`, they are CSV files."""
+        return listing.list_clients(data, tables=tables)
 
     def traffic_of(self, comp: tff.Computation) -> Traffic | None:
         """What the latest invocation of `comp` sent to and received from all workers. None if there was none."""

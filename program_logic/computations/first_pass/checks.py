@@ -66,18 +66,20 @@ class Checks:
 
     async def check_labels(self, task: str) -> None:
         """Raises `UserError` if `task` was chosen because of a few stray labels, or of two spellings of the classes."""
-        found = self.found.labels
+        found, name = self.found.labels, self.loader.features.label_name
         if len((stray := labels.stray_labels(found, task)).keys):
             raise errors.UserError(
                 f"Only {stray.sums.sum():,.0f} of {found.sums.sum():,.0f} rows have the label "
-                f"{labels.show_labels(stray.keys)} (see {''.join(await self.files(HAS_LABEL, stray.keys[0]))}), and "
-                f"they alone would make the task {task}. Mend them or, if they are right, give `task={task}`."
+                f"{labels.show_labels(stray.keys, name)} (see {''.join(await self.files(HAS_LABEL, stray.keys[0]))}), "
+                f"and they alone would make the task {task}. Mend them or, if they are right, give `task={task}`."
             )
         if task == "multiclass" and (lists := labels.two_spellings(self.found.label_sets, found.keys)):
             marks = lists[0][0], np.setdiff1d(lists[1], lists[0])[-1]
             usual = [each.tolist() for each in lists] == [[-1, 1], [0, 1]]
             if usual or await self._look_alike(lists, marks):
-                raise labels.spelling_error(*lists, f" (see {''.join(await self.files(HAS_LABEL, marks[1]))})")
+                raise labels.spelling_error(
+                    lists[0], lists[1], f" (see {''.join(await self.files(HAS_LABEL, marks[1]))})", name
+                )
 
     async def _look_alike(self, lists: Sequence[np.ndarray], marks: Sequence[float]) -> bool:
         """Whether the nth classes of the two lists have the same mean row, as different classes would not."""

@@ -1,7 +1,7 @@
 """The one rule for the task, on exact or on noisy counts, and the checks that stop labels from misleading it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,6 +15,8 @@ log = logging.getLogger("fedlight")
 MOST_GUESSED_CLASSES = 20  # More whole-number labels than this could as well be counts, ages or years.
 _STRAY_SHARE = 0.001  # Fewer rows than this do not decide the task.
 _STRAY_FRACTIONS = 0.01  # Nor do fewer fractions among whole numbers.
+
+_Name = Callable[[float], str] | None  # How the files spell a label, if not as a number.
 
 
 def choose_task(row_kinds: counts.RowKinds, label_count: float, declared: bool) -> tuple[str, str]:
@@ -84,13 +86,13 @@ def two_spellings(label_sets: np.ndarray, labels: np.ndarray) -> tuple[np.ndarra
 
 
 def spelling_error(
-    one: Sequence[float] | np.ndarray, other: Sequence[float] | np.ndarray, where: str = ""
+    one: Sequence[float] | np.ndarray, other: Sequence[float] | np.ndarray, where: str = "", name: _Name = None
 ) -> Exception:
     return errors.UserError(
-        f"Some clients use the labels {show_labels(one)} and others {show_labels(other)}{where}, which look like two "
-        "spellings of the same classes. Spell them alike or, if they are different classes, give `task=multiclass`."
+        f"Some clients use the labels {show_labels(one, name)} and others {show_labels(other, name)}{where}, which "
+        "look like two spellings of the same classes. Spell them alike or, if they differ, give `task=multiclass`."
     )
 
 
-def show_labels(labels: Sequence[float] | np.ndarray) -> str:
-    return ", ".join(f"{label:.15g}" for label in labels[:10]) + (", ..." if len(labels) > 10 else "")
+def show_labels(labels: Sequence[float] | np.ndarray, name: _Name = None) -> str:
+    return ", ".join(map(name or "{:.15g}".format, labels[:10])) + (", ..." if len(labels) > 10 else "")

@@ -153,15 +153,16 @@ async def check_test_clients(
     unseen = found.labels.take(~np.isin(found.labels.keys, spec.labels))
     if not spec.labels or not len(unseen.keys):
         return
-    misses = int(unseen.sums.sum())
-    said = f"the test clients use labels that training does not have ({show_labels(unseen.keys)}) {misses} times"
+    misses, name = int(unseen.sums.sum()), loader.features.label_name
+    said = f"the test clients use labels that training does not have ({show_labels(unseen.keys, name)}) {misses} times"
     spelt_otherwise = len(found.labels.keys) <= len(spec.labels) or labels.two_spellings(
         found.label_sets, found.labels.keys
     )
     if spelt_otherwise and misses >= max(10, 0.02 * found.totals.rows) and not ignore_mismatch:
         (path,) = await check.files(checks.HAS_LABEL, unseen.keys[0]) or ["a file"]
         raise errors.DataError(
-            f"{path}: {said}, which looks like another spelling of {show_labels(spec.labels)}.\n{alignment.ADVICE}"
+            f"{path}: {said}, which looks like another spelling of {show_labels(spec.labels, name)}.\n"
+            + alignment.ADVICE
         )
     log.warning("Warning: %s. Each counts as a miss.", said)
 

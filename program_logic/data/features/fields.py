@@ -32,13 +32,20 @@ def read(features: Sequence[Feature], qids: tf.Tensor, comments: tf.Tensor, line
             text = firsts(text, counts)
             unclosed = tf.strings.regex_full_match(text, r'"\C*')
             faults.append(fault_where(unclosed, lines, f"the field {feature.name} has no closing quotation mark"))
-        if feature.dtype != "string":
-            counts *= tf.cast(tf.not_equal(text, ""), tf.int32)
-            text, fault = _to_number(feature, text, lines)
-            faults.append(fault)
-        fields[feature.node_name], fault = apply_serving_info(feature, feature.name, text, counts, lines)
+        fields[feature.node_name], fault = typed(feature, text, counts, lines)
         faults.append(fault)
     return fields, first_fault(*faults)
+
+
+def typed(feature: Feature, text: tf.Tensor, counts: tf.Tensor, lines: tf.Tensor) -> tuple[tf.Tensor, Fault]:
+    """A field's values in its dtype, from the `text` that each row gave `counts` times."""
+    faults = []
+    if feature.dtype != "string":
+        counts *= tf.cast(tf.not_equal(text, ""), tf.int32)
+        text, fault = _to_number(feature, text, lines)
+        faults.append(fault)
+    values, fault = apply_serving_info(feature, feature.name, text, counts, lines)
+    return values, first_fault(*faults, fault)
 
 
 def firsts(values: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:

@@ -22,17 +22,19 @@ _NOT_A_CLIENT = re.compile(
     | thumbs\.db | desktop\.ini | icon\r | _success | _(committed|started)_\d+    # Left by file managers and Spark.
     | (read_?me[^.]*|licen[cs]e|copying|notice|changelog|authors|citation|makefile|manifest|(md5|sha\d+|check)sums?)
       (\.txt)?
-    | .*\.(md|rst|pdf|html?|docx?|xlsx?|ods|csv|tsv|json|ya?ml|toml|py|ipynb|sh|log|png|jpe?g
+    | .*\.(md|rst|pdf|html?|docx?|xlsx?|ods|json|ya?ml|toml|py|ipynb|sh|log|png|jpe?g
            |crc|md5|sha\d+|bak|orig|swp|tmp|zip|7z|tgz|tar(\.\w+)?
            |(query|group|weight|init|position|base_margin)(\.gz|\.bz2|\.xz)?)
     """,
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 
+_TABLE = re.compile(r"(?is).*\.(csv|tsv)(\.gz|\.bz2|\.xz)?")
+
 
 @attrs.frozen
 class Client:
-    """One svmlight file. `size` is in bytes as stored, and None when the file is out of sight."""
+    """One file. `size` is in bytes as stored, and None when the file is out of sight."""
 
     id: str
     path: str
@@ -40,29 +42,30 @@ class Client:
     size: int | None = None
 
 
-def list_clients(data: str | os.PathLike, local: bool = True) -> tuple[Client, ...]:
+def list_clients(data: str | os.PathLike, local: bool = True, tables: bool = False) -> tuple[Client, ...]:
     """The clients that `data` names, sorted by id. Logs what it leaves out.
 
     Args:
       data: A folder with a file for each client, a glob, one file, or a manifest.
       local: False if `data` is a manifest of paths on other hosts. They are kept as written, and not checked.
+      tables: Whether the clients are CSV or TSV files.
 
     Raises:
       UserError: If `data` names no client, or its manifest is malformed or names a missing file.
     """
     data = os.path.expanduser(data)
-    if os.path.isfile(data) and manifest.is_manifest(data):
+    if os.path.isfile(data) and manifest.is_manifest(data, tables):
         clients = _from_manifest(data, local)
     elif not local:
         raise errors.UserError(f"{data} is not a manifest: a CSV file with the columns client_id, path and site")
     elif os.path.isdir(data):
-        clients = _from_files([os.path.join(data, name) for name in os.listdir(data)], data)
+        clients = _from_files([os.path.join(data, name) for name in os.listdir(data)], data, tables)
     elif os.path.isfile(data):
         clients = [_local_client(os.path.basename(data), data)]
     elif os.path.exists(data):
         raise errors.UserError(f"{data} is a pipe or device; a client is read many times, so save it as a file")
     elif matches := glob.glob(data, recursive=True):
-        clients = _from_files(matches, data)
+        clients = _from_files(matches, data, tables)
     else:
         raise errors.UserError(f"{data} {'matches no file' if glob.escape(data) != data else 'does not exist'}")
     if not clients:
@@ -70,24 +73,39 @@ def list_clients(data: str | os.PathLike, local: bool = True) -> tuple[Client, .
     return tuple(sorted(clients, key=lambda client: client.id))
 
 
-def clients_from_names(names: Iterable[str], site: str) -> tuple[Client, ...]:
+def clients_from_names(names: Iterable[str], site: str, tables: bool = False) -> tuple[Client, ...]:
     """The clients among the files that a site listed in one folder, by the rules and with the ids of a local one."""
-    paths = _without_bystanders(list(names), folders=set(), source=f"site {site}")
+    paths = _without_bystanders(list(names), folders=set(), source="the folder", tables=tables)
     return tuple(sorted((Client(os.path.basename(path), path, site) for path in paths), key=lambda client: client.id))
 
 
-def _from_files(paths: list[str], data: str) -> list[Client]:
+def is_named_as_table(path: str) -> bool:
+    return bool(_TABLE.fullmatch(path))
+
+
+def _from_files(paths: list[str], data: str, tables: bool) -> list[Client]:
     """An id is the path from the deepest folder that holds all the files, so it survives a move."""
     folders = {path for path in paths if not os.path.isfile(path) and os.path.exists(path)}
-    files = {os.path.abspath(path) for path in _without_bystanders(paths, folders, data)}
+    files = {os.path.abspath(path) for path in _without_bystanders(paths, folders, data, tables)}
     if folders and not files:
         raise errors.UserError(f"{data} holds no clients, but folders such as {min(folders)}: name one, or use a glob")
     root = os.path.commonpath(list({os.path.dirname(path) for path in files})) if files else ""
     return [_local_client(path.removeprefix(root).lstrip(os.sep), path) for path in files]
 
 
-def _without_bystanders(paths: list[str], folders: set[str], source: str) -> list[str]:
+def _without_bystanders(paths: list[str], folders: set[str], source: str, tables: bool) -> list[str]:
     left_out = folders | {path for path in paths if _NOT_A_CLIENT.fullmatch(os.path.basename(path))}
+    held = {path for path in paths if path not in left_out and is_named_as_table(path)}
+    manifests = {path for path in held if os.path.basename(path).lower().startswith(("manifest", "clients."))}
+    others = set(paths) - left_out - held
+    if tables:  # Tables may have any name, but beside files that are named as tables, the rest are something else.
+        left_out |= manifests | (others if held - manifests else set())
+    elif held - manifests and not others:
+        raise errors.DataError(
+            f"{source} holds CSV files. To train on them, name the label's header with `label_column`."
+        )
+    else:
+        left_out |= held
     if left_out:
         names = sorted(os.path.basename(path.rstrip(os.sep)) + os.sep * (path in folders) for path in left_out)
         log.info("Left out of %s, as not clients: %s", source, _some(names))

@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     site: str
 
 
-def is_manifest(path: str) -> bool:
+def is_manifest(path: str, tables: bool = False) -> bool:
     """Tells a manifest from a single client. Only a name that could be either makes us look inside."""
     if not re.search(r"(?i)\.(csv|tsv|tab|txt)$|manifest[^/]*$", path):
         return False
@@ -32,7 +32,14 @@ def is_manifest(path: str) -> bool:
         opening = file.read(_OPENING_BYTES).decode("utf-8-sig", errors="replace")
     if _find_header(opening):
         return True
-    return path.lower().endswith((".csv", ".tsv")) and not re.search(r"(?m)^[^,;]*\s\d+:[-+.\d]", opening)
+    return not tables and path.lower().endswith((".csv", ".tsv")) and not looks_like_svmlight(opening)
+
+
+def looks_like_svmlight(opening: str) -> bool:
+    """For a file that is named as a table. A time of day has a colon too, but a header stands above it."""
+    lines = (line.partition("#")[0] for line in opening.splitlines())
+    first = next((line for line in lines if re.search(r"[^-+.,\d\s]", line)), "")
+    return bool(re.match(r"[-+.,\deE\s]*(?:qid:|\d:[-+.\d])", first))
 
 
 def read_manifest(path: str) -> list[Entry]:
@@ -66,7 +73,7 @@ def _entries(path: str, text: str) -> Iterator[Entry]:
     if not found:
         raise errors.DataError(
             f"{path}:1: a CSV file is read as a manifest, and this one has no header with client_id and path. "
-            "If it holds examples, convert it to svmlight (label index:value ...)"
+            "If it holds examples, name the label's header with `label_column`, or convert it to svmlight"
         )
     header_line, separator, header = found
     for name in ("client_id", "path", "site"):

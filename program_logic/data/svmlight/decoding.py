@@ -29,11 +29,13 @@ class DecodeOptions:
       max_index: A higher index is a fault. None takes any of 64 bits; those from 2**63 up wrap to negative int64.
       repeated_indices: What an index that occurs twice in a row means.
       weighted_labels: Whether a first word with a colon is XGBoost's `LABEL:WEIGHT`, and not a pair.
+      missing_words: Values, in any case, that are read as `grammar.MISSING_VALUE`.
     """
 
     max_index: int | None = limits.MAX_INDEX
     repeated_indices: str = attrs.field(default="error", validator=attrs.validators.in_(("error", "sum", "last")))
     weighted_labels: bool = False
+    missing_words: tuple[str, ...] = ()
 
 
 class _Cursor(NamedTuple):
@@ -119,6 +121,9 @@ def label_faults(rows: Rows) -> Fault:
 def _decode(lines: tf.Tensor, line_numbers: tf.Tensor, options: DecodeOptions) -> tuple[Rows, Fault]:
     if options.weighted_labels:
         lines = tf.strings.regex_replace(lines, grammar.WEIGHTED_LABEL, r"\1 cost:\2\3", replace_global=False)
+    if options.missing_words:
+        words = "|".join("".join(rf"\x{{{ord(character):x}}}" for character in word) for word in options.missing_words)
+        lines = tf.strings.regex_replace(lines, rf"(\d:)[+-]?(?i:{words})(\s|#|$)", rf"\1+{grammar.MISSING_VALUE}\2")
     rows, fault = parsing.parse(lines, line_numbers, options.max_index)
     rows, fault = parsing.tidy(rows, fault, options.max_index, options.repeated_indices)
     for part in rows:

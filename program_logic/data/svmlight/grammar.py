@@ -38,10 +38,12 @@ PLAIN_BUT_FOR_QID = rf"(?:{_PLAIN_LABELS})?(?:[ \t]+{QID})?{_PLAIN_PAIRS}"
 
 NOT_FINITE = "a value is not a finite number within the range of float32"
 LABEL_NOT_FINITE = "the label is not a finite number within the range of float32"
+MISSING_VALUE = "3.4e38"  # What a word such as nan is read as, where it stands for a missing value.
 BAD_WEIGHT = "the row's weight is not a number of 0 or more within the range of float32"
 MAY_BE_WEIGHTED = "if rows begin with LABEL:WEIGHT, use `weighted_labels`"
 _NOT_SVMLIGHT = "not svmlight (label index:value index:value ...)"
-LOOKS_LIKE_CSV = f"this looks like CSV, {_NOT_SVMLIGHT}"
+TABLE_ADVICE = "to read a table, name its label's header with `label_column`"
+LOOKS_LIKE_CSV = f"this looks like CSV, {_NOT_SVMLIGHT}; {TABLE_ADVICE}"
 
 # (pattern, cause) for an invalid line as it was written, less its comment. These come before `diagnoses`.
 OTHER_FORMATS = [
@@ -51,7 +53,10 @@ OTHER_FORMATS = [
     (r"\s*__label__.*", f"this looks like fastText's format, {_NOT_SVMLIGHT}"),
     (r"\s*(?i:@relation)\s.*", f"this looks like Weka's ARFF, {_NOT_SVMLIGHT}"),
     (r'\s*[\[{]\s*["{].*', f"this looks like JSON, {_NOT_SVMLIGHT}"),
-    (r"\s*[^:\s\x00][^:\x00]*\t[^:\s][^:]*", f"this looks like a dense tab-separated table, {_NOT_SVMLIGHT}"),
+    (
+        r"\s*[^:\s\x00][^:\x00]*\t[^:\s][^:]*",
+        f"this looks like a dense tab-separated table, {_NOT_SVMLIGHT}; {TABLE_ADVICE}",
+    ),
 ]
 
 
@@ -80,7 +85,7 @@ def diagnoses(max_index: int | None) -> list[tuple[str, str]]:
         (rf"#?(?:cost|sid):{text}", "a row has one weight at most, and one sid, which is a whole number"),
         (rf"#?qid:{text}", "a qid needs a value without colons, and stands once, straight after the label"),
         (rf"#?\d+:[^\s,;]*[,;]{text}", "a value holds a comma or semicolon; write 0.5, with spaces between pairs"),
-        (rf"#?\d+:{not_finite}", NOT_FINITE),
+        (rf"#?\d+:{not_finite}", f"{NOT_FINITE}; if nan stands for a missing value, give `missing_values=nan`"),
         (rf"#?\d+:(?:\s|[^\s:]*:){text}", "an index:value pair has no value, or no space after it"),
         (rf"#?\d+:{NUMBER}{SPACE}{text}", index_too_high(max_index)),
         (rf"#?\d+:{text}", "a value is not a number"),

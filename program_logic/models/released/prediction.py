@@ -2,45 +2,30 @@
 
 import collections
 import concurrent.futures
-import csv
-import io
 import itertools
+import logging
 import os
-import pickle
-import re
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from program_logic import errors
+from program_logic.data.features import features
 from program_logic.data.population import listing
 from program_logic.data.svmlight import files, side_files, streaming
-from program_logic.models.model import ModelSpec
-from program_logic.models.released import label_column, model_files
+from program_logic.data.tables import schema
+from program_logic.models import alignment
+from program_logic.models.released import label_column, model_files, score_rows
+from program_logic.models.released.score_rows import Scored
+from program_logic.models.released.score_rows import as_text as as_text
+
+log = logging.getLogger("fedlight")
 
 # With many classes, a batch's output is far larger than its text.
 _MOST_CELLS = 2**21
-# How text begins if a spreadsheet would run it as a formula. It gets an apostrophe before it, and so does text that
-# begins with one, so that the change can be undone.
-_FORMULA, _DEFUSED = r"^([\t\r']|\s*[-=+@])", r"'\1"
-_ONE_SCORE = ("regression", "ranking")
 _QID = r"^(?:[^#]*?qid:[ \t]*([^\s:#\xa0]+))?\C*"
-
-
-class _Scored(NamedTuple):
-    """A batch of rows. Each field is a tensor with an element for each."""
-
-    rows: Any  # CSV, without the line end.
-    scores: Any  # The first score, by which a ranking goes.
-    qids: Any  # Only for ranking.
-
-
-def as_text(cell: str) -> str:
-    """`cell` as a CSV file must hold it for a spreadsheet not to run it."""
-    return re.sub(_FORMULA, _DEFUSED, cell)
 
 
 class Predictor:
@@ -49,66 +34,140 @@ class Predictor:
     Args:
       model_dir: The model's folder.
       weighted_labels: Whether rows begin with `LABEL:WEIGHT`. By default as in training, if the file can be so.
+      ignore_mismatch: Whether to score a file that plainly does not fit the model.
+      keep_columns: For a model of tables, columns to copy to the output.
+      missing_values: For a model of tables, what stands for a missing cell besides what did in training.
 
     Raises:
       UserError: If the model is absent or damaged.
     """
 
-    def __init__(self, model_dir: str | os.PathLike, weighted_labels: bool | None = None) -> None:
-        record, graph = model_files.read_record(model_dir), model_files.load_graph(model_dir)
-        self._record, self._weighted_labels = record, weighted_labels
-        self._graph = graph  # It owns the weights.
+    def __init__(
+        self,
+        model_dir: str | os.PathLike,
+        weighted_labels: bool | None = None,
+        ignore_mismatch: bool = False,
+        keep_columns: Sequence[str] = (),
+        missing_values: Sequence[str] = (),
+    ) -> None:
+        self._record = record = model_files.read_record(model_dir)
+        self._graph = model_files.load_graph(model_dir)  # It owns the weights.
+        self._weighted_labels, self._ignore_mismatch, self._kept = weighted_labels, ignore_mismatch, keep_columns
+        self._missing_values = (*record.features.get("missing_values", ()), *missing_values)
+        self._table = schema.Table.from_json(stored) if (stored := record.features.get("table")) else None
+        if (keep_columns or missing_values) and not self._table:
+            raise errors.UserError("`keep_columns` and `missing_values` are for a model that was trained on CSV files.")
+        self._labels = [schema.label_name(self._table, label) for label in record.spec.labels]
         self._ranks = record.spec.task == "ranking"
-        self._names = _csv_names(record.spec, itertools.chain(*record.logged.values()))
-        self._most_rows = max(1, _MOST_CELLS // len(self._names))
+        names = ["line", "prediction", *score_rows.score_names(record.spec, self._labels)]
+        names += itertools.chain(*record.logged.values())
+        self._names = names + [f"{name}_input" if name in names else name for name in keep_columns]
+        self._most_rows = max(1, _MOST_CELLS // (len(self._names) + len(self._table.columns if self._table else ())))
 
-        def score(lines: tf.Tensor, numbers: tf.Tensor, weighted: tf.Tensor) -> tuple[_Scored, Any]:
-            result = graph.score_lines(label_column.neutralise(lines, weighted))
-            scores, logged = result["outputs"]["scores"], [result["logged"][name] for name in record.logged]
-            numbers = numbers[: tf.shape(scores)[0]]  # After a fault there may be no rows.
+        def score_lines(lines: tf.Tensor, numbers: tf.Tensor, weighted: tf.Tensor) -> tuple[Scored, Any]:
             qids = tf.strings.regex_replace(lines, _QID, r"\1", replace_global=False) if self._ranks else ()
-            return _Scored(_csv_rows(record.spec, numbers, result["outputs"], logged), scores[:, 0], qids), result[
-                "fault"
-            ]
+            return self._formatted(self._graph.score_lines(label_column.neutralise(lines, weighted)), numbers, qids)
 
-        self._score = tf.function(score, autograph=False).get_concrete_function(
-            tf.TensorSpec([None], tf.string), tf.TensorSpec([None], tf.int64), tf.TensorSpec([], tf.bool)
-        )
+        def score_table(matrix: tf.Tensor, numbers: tf.Tensor, texts: tf.Tensor) -> tuple[Scored, Any]:
+            return self._formatted(self._graph.score_table(matrix, texts), numbers, ())
+
+        numbers = tf.TensorSpec([None], tf.int64)
+        if self._table:
+            matrix, texts = self._graph.score_table.input_signature
+            self._score = tf.function(score_table, autograph=False).get_concrete_function(matrix, numbers, texts)
+        else:
+            lines, weighted = tf.TensorSpec([None], tf.string), tf.TensorSpec([], tf.bool)
+            self._score = tf.function(score_lines, autograph=False).get_concrete_function(lines, numbers, weighted)
 
     def write_csv(self, path: str, write: Callable[[bytes], Any]) -> int:
         """Hands `write` the header, then a row for each example, in order. Returns how many.
 
-        `path` is a file, or a folder of them. Raises `DataError` for a bad line, by when some rows may be written.
+        `path` is a file, or a folder of them. Raises `DataError` for a bad one, by when some rows may be written.
         """
-        named = {each.id: each.path for each in listing.list_clients(path)} if os.path.isdir(path) else {"": path}
+        named = {"": path}
+        if os.path.isdir(path):
+            named = {each.id: each.path for each in listing.list_clients(path, tables=bool(self._table))}
         added = [name for name in ("qid", "rank") if self._ranks and (name == "rank" or name not in self._names)]
         if self._ranks and "rank" in self._names:  # A logged feature has that name.
             added[-1] = "predicted_rank"
-        write(_csv_line(["file"] * os.path.isdir(path) + self._names + added))
+        write(score_rows.header(["file"] * os.path.isdir(path) + self._names + added))
         count = 0
         for name, file in named.items():
-            batches = self._score_lines(file)
-            prefix = _as_written(tf.constant(os.fsencode(name))) + "," if name else ""
-            for rows in _ranked(batches, "qid" in added) if self._ranks else (batch.rows for batch in batches):
+            batches = self._score_table(file) if self._table else self._checked(self._score_lines(file), file)
+            if self._ranks and (groups := files.side_files(file)[0]):
+                batches = _with_groups(batches, side_files.load(groups, None), file)
+            prefix = score_rows.as_written(tf.constant(os.fsencode(name))) + "," if name else ""
+            for rows in score_rows.ranked(batches, "qid" in added) if self._ranks else (each.rows for each in batches):
                 write(tf.strings.reduce_join(tf.strings.join([prefix, rows, "\n"])).numpy())
                 count += len(rows)
         return count
 
-    def _score_lines(self, path: str) -> Iterator[_Scored]:
+    def _formatted(self, result: dict[str, Any], numbers: tf.Tensor, qids: Any) -> tuple[Scored, Any]:
+        scores, logged = result["outputs"]["scores"], [result["logged"][name] for name in self._record.logged]
+        numbers = numbers[: tf.shape(scores)[0]]  # After a fault there may be no rows.
+        rows = score_rows.rows(self._record.spec, self._labels, numbers, result["outputs"], logged)
+        return Scored(rows, scores[:, 0], qids, result.get("columns", ())), result["fault"]
+
+    def _run(self, path: str, first: tf.Tensor, numbers: Any, last: tf.Tensor) -> Scored:
+        scored, (position, cause) = self._score(first, tf.constant(np.array(numbers, np.int64)), last)
+        if cause.numpy():
+            raise errors.DataError(f"{path}:{numbers[int(position) - 1]}: {cause.numpy().decode()}")
+        return scored
+
+    def _score_lines(self, path: str) -> Iterator[Scored]:
         batches = _batches(path, self._most_rows)
         first = list(itertools.islice(batches, 1))
         weighted = tf.constant(bool(first) and self._is_weighted(path, first[0].lines))
+        return _map_in_order(
+            lambda batch: self._run(path, tf.constant(batch.lines, tf.string), batch.numbers, weighted),
+            itertools.chain(first, batches),
+        )
 
-        def score(batch: streaming.Batch) -> _Scored:
-            tensors = tf.constant(batch.lines, tf.string), tf.constant(np.array(batch.numbers, np.int64))
-            scored, (position, cause) = self._score(*tensors, weighted)
-            if cause.numpy():
-                raise errors.DataError(f"{path}:{batch.numbers[int(position) - 1]}: {cause.numpy().decode()}")
-            return scored
+    def _checked(self, batches: Iterable[Scored], path: str) -> Iterator[Scored]:
+        """Holds the whole file against the model's outline."""
+        outline = None if self._ignore_mismatch else self._record.spec.outline
+        counts, rows = np.zeros(self._record.spec.width + 1 if outline else 0), 0
+        for batch in batches:
+            if outline:  # The rule looks at most one column past the model's.
+                columns = batch.columns.numpy()
+                np.add.at(counts, columns[columns < len(counts)], 1)
+            rows += len(batch.rows)
+            yield batch
+        if rows and (cause := alignment.mismatch(outline, np.flatnonzero(counts), counts[counts > 0], rows)):
+            raise errors.DataError(f"{path}: {cause}. {alignment.ADVICE}")
 
-        scored = _map_in_order(score, itertools.chain(first, batches))
-        groups = self._ranks and files.side_files(path)[0]
-        return _with_groups(scored, side_files.load(groups, None), path) if groups else scored
+    def _score_table(self, path: str) -> Iterator[Scored]:
+        from program_logic.data.tables import csv_file, reading, values  # These import pandas.
+
+        assert self._table
+        stored, query = self._record.features, self._table.query
+        fields = features.table_fields(features.parse_config(stored["config"]), stored["required_fields_only"], query)
+        reader = reading.TableReader(self._table, self._missing_values, fields)
+        needed = [*(column.name for column in self._table.columns), *dict(fields)]
+        try:
+            with files.open_stream(path) as stream:
+                header, rest = csv_file.read_header(stream, [*needed, *self._kept, self._table.label])
+                self._check_header(path, header.keys, needed)
+                cells, kept = values.Values(header, self._missing_values), list(map(schema.key, self._kept))
+                for chunk in csv_file.read_chunks(header, rest, reader.text_keys(), kept, self._most_rows):
+                    matrix, texts = reader.features(cells, chunk)
+                    scored = self._run(path, tf.constant(matrix), chunk.lines, tf.constant(texts, tf.string))
+                    copies = [score_rows.as_copied(tf.constant(chunk.texts(key), tf.string)) for key in kept]
+                    qids = tf.strings.strip(tf.constant(chunk.texts(schema.key(query or "")), tf.string))
+                    yield scored._replace(rows=tf.strings.join([scored.rows, *copies], ","), qids=qids)
+        except csv_file.TableFault as fault:
+            raise errors.DataError(fault.describe(path)) from None
+
+    def _check_header(self, path: str, keys: list[str], needed: list[str]) -> None:
+        for name in self._kept:
+            if schema.key(name) not in keys:
+                raise errors.DataError(f"{path}: `keep_columns` names {name!r}, and the header has no such column.")
+        lacking = [name for name in needed if schema.key(name) not in keys]
+        named = f"{', '.join(lacking[:12])}{', ...' * (len(lacking) > 12)}"
+        if len(lacking) > len(needed) / 2 and not self._ignore_mismatch:
+            raise errors.DataError(f"{path}: the header lacks most of the model's columns: {named}. {alignment.ADVICE}")
+        if lacking:
+            log.warning("Warning: there is no column %s in %s. It counts as missing there.", named, path)
 
     def _is_weighted(self, path: str, lines: list[bytes]) -> bool:
         if self._weighted_labels is not None:
@@ -123,32 +182,13 @@ class Predictor:
         return trained
 
 
-def _with_groups(batches: Iterable[_Scored], sides: side_files.SideFiles, path: str) -> Iterator[_Scored]:
+def _with_groups(batches: Iterable[Scored], sides: side_files.SideFiles, path: str) -> Iterator[Scored]:
     """A row without a qid gets the number of its group, from 1."""
     done = 0
     for batch in batches:
         groups = sides.queries_of(np.arange(done, done := done + len(batch.rows))) + 1
         yield batch._replace(qids=tf.where(tf.equal(batch.qids, ""), tf.strings.as_string(groups), batch.qids))
     sides.require_fit(path, done)
-
-
-def _ranked(batches: Iterable[_Scored], with_qids: bool) -> Iterator[tf.Tensor]:
-    """Each row with its place in its query. A query's rows may lie apart, so all wait in a temporary file."""
-    numbers: dict[bytes, int] = collections.defaultdict(itertools.count().__next__)
-    queries, scores = [], []
-    with tempfile.TemporaryFile() as waiting:
-        for batch in batches:
-            queries.append(np.array([numbers[qid] for qid in batch.qids.numpy()]))
-            scores.append(batch.scores.numpy())
-            pickle.dump((batch.rows + "," + _as_written(batch.qids) if with_qids else batch.rows).numpy(), waiting)
-        if not queries:
-            return
-        query = np.concatenate(queries)
-        order, ranks = np.lexsort((-np.concatenate(scores), query)), np.empty_like(query)
-        ranks[order] = np.arange(len(order)) - np.searchsorted(query[order], query[order]) + 1
-        waiting.seek(0)
-        for part in np.split(ranks, np.cumsum([len(each) for each in queries])[:-1]):
-            yield tf.strings.join([pickle.load(waiting), tf.strings.as_string(part)], ",")
 
 
 def _batches(path: str, most_rows: int) -> Iterator[streaming.Batch]:
@@ -168,54 +208,3 @@ def _map_in_order(function: Callable, jobs: Iterable) -> Iterator:
                 yield pending.popleft().result()
         for future in pending:
             yield future.result()
-
-
-def _csv_names(spec: ModelSpec, logged_names: Iterable[str]) -> list[str]:
-    scores = ["score"] if spec.task in _ONE_SCORE else [f"score_{label}" for label in _labels(spec)]
-    return ["line", "prediction", *scores, *logged_names]
-
-
-def _csv_line(names: Iterable[str]) -> bytes:
-    line = io.StringIO()
-    csv.writer(line, lineterminator="\n").writerow(map(as_text, names))
-    return line.getvalue().encode()
-
-
-def _csv_rows(
-    spec: ModelSpec, lines: tf.Tensor, outputs: dict[str, tf.Tensor], logged: Iterable[tf.Tensor]
-) -> tf.Tensor:
-    """string[n], formatted in the graph so that it uses all cores. Each of `logged` is [n] or [n, columns]."""
-    # Nine digits tell any two float32 apart.
-    scores = _joined(_digits(outputs["scores"], 9 if outputs["scores"].dtype == tf.float32 else 15))
-    if spec.task in _ONE_SCORE:
-        prediction = scores
-    elif spec.task == "multilabel":
-        chosen = tf.where(outputs["prediction"] > 0, tf.constant([f"{label} " for label in _labels(spec)]), "")
-        prediction = tf.strings.strip(tf.strings.reduce_join(chosen, axis=1))
-    else:
-        known = tf.constant(spec.labels, tf.float64)
-        prediction = tf.gather(_labels(spec), tf.searchsorted(known, outputs["prediction"]))
-    cells = [tf.strings.as_string(lines), prediction, scores, *(_joined(_as_written(values)) for values in logged)]
-    return tf.strings.join(cells, ",")
-
-
-def _labels(spec: ModelSpec) -> list[str]:
-    return [repr(label).removesuffix(".0") for label in spec.labels]
-
-
-def _as_written(values: tf.Tensor) -> tf.Tensor:
-    if values.dtype == tf.string:
-        defused = tf.strings.regex_replace(values, _FORMULA, _DEFUSED, replace_global=False)
-        return tf.strings.join(['"', tf.strings.regex_replace(defused, '"', '""'), '"'])
-    if values.dtype.is_integer:
-        return tf.strings.as_string(values)
-    short = _digits(values, 7)  # 0.1, not 0.100000001.
-    return tf.where(tf.equal(tf.strings.to_number(short), values), short, _digits(values, 9))
-
-
-def _digits(values: tf.Tensor, count: int) -> tf.Tensor:
-    return tf.strings.as_string(values, precision=count, shortest=True)
-
-
-def _joined(cells: tf.Tensor) -> tf.Tensor:
-    return tf.strings.reduce_join(cells, axis=1, separator=",") if cells.shape.rank == 2 else cells

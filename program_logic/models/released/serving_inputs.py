@@ -1,7 +1,11 @@
-"""What a released model accepts, svmlight lines or `tf.train.Example`s, brought to one form."""
+"""What a released model accepts, svmlight lines, `tf.train.Example`s or a table's columns, brought to one form."""
 
+import keyword
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import attrs
 import tensorflow as tf
 
 from program_logic.data import rows as rows_lib
@@ -11,6 +15,7 @@ from program_logic.data.features import feature_config, fields, layout, preproce
 from program_logic.data.features.features import Features
 from program_logic.data.rows import Entries, Rows
 from program_logic.data.svmlight import decoding, grammar, parsing
+from program_logic.data.tables import cells, encoding
 
 _INDICES, _VALUES = feature_config.INDICES_KEY, feature_config.VALUES_KEY
 
@@ -35,13 +40,49 @@ def from_lines(features: Features, lines: tf.Tensor) -> Examples:
     max_index = None
     if not features.hash_buckets:
         lines, max_index = _without_long_indices(lines), 10**grammar.INT64_DIGITS
-    rows, fault = decoding.decode_lines(
-        lines, decoding.DecodeOptions(max_index, features.repeated_indices, features.weighted_labels)
-    )
+    rows, fault = decoding.decode_lines(lines, attrs.evolve(features.decode_options, max_index=max_index))
     values, field_fault = features.read_fields(rows.qids, rows.comments, rows.lines)
     return Examples(
         Entries(rows.indices, rows.values, rows.row_lengths), values, rows.lines, first_fault(fault, field_fault)
     )
+
+
+def from_table(features: Features, matrix: tf.Tensor, texts: tf.Tensor) -> Examples:
+    """Reads what `TableReader.features` gives."""
+    lines = tf.range(1, tf.shape(matrix, tf.int64)[0] + 1)
+    given, values, fault = features.from_table(matrix, texts, lines)
+    return Examples(given, values, lines, fault)
+
+
+def column_names(features: Features) -> list[str]:
+    """The columns of its table that a model reads."""
+    assert features.table
+    return list(dict.fromkeys([*(column.name for column in features.table.columns), *dict(features.table_fields)]))
+
+
+def input_names(columns: Sequence[str]) -> list[str]:
+    """A signature's name for each column: its own, with `_` for what TensorFlow does not allow in one."""
+    names: dict[str, str] = {}
+    for column in columns:
+        name = re.sub(r"^(?![A-Za-z])", "c_", re.sub(r"\W", "_", column, flags=re.ASCII))
+        while name.lower() in names or keyword.iskeyword(name.lower()):  # Loading makes each an argument in lower case.
+            name += "_"
+        names[name.lower()] = name
+    return list(names.values())
+
+
+def from_columns(features: Features, columns: Mapping[str, tf.Tensor]) -> Examples:
+    """Reads a string[n] of cells for each of `column_names`."""
+    assert features.table
+    lines = tf.range(1, tf.size(next(iter(columns.values())), tf.int64) + 1)
+    texts = tf.zeros([tf.size(lines), 0], tf.string)
+    if features.table_fields:
+        flat = fields.as_utf8(tf.concat([columns[name] for name, _ in features.table_fields], 0))
+        flat = tf.where(cells.is_missing(flat, features.missing_values), "", tf.strings.strip(flat))
+        texts = tf.transpose(tf.reshape(flat, [len(features.table_fields), tf.size(lines)]))
+    matrix, fault = encoding.from_texts(features.table, columns, features.missing_values, lines)
+    examples = from_table(features, matrix, texts)
+    return examples._replace(fault=first_fault(fault, examples.fault))
 
 
 def _without_long_indices(lines: tf.Tensor) -> tf.Tensor:
@@ -81,6 +122,8 @@ def from_protos(features: Features, protos: tf.Tensor) -> Examples:
 
     (indices, lengths), (numbers, counts) = lists[_INDICES], lists[_VALUES]
     faults = [fault_where(tf.not_equal(lengths, counts), lines, f"{_INDICES} and {_VALUES} differ in length")]
+    if features.missing_values:
+        numbers = tf.where(tf.math.is_nan(numbers), float(grammar.MISSING_VALUE), numbers)
     size = tf.size(indices)
     parts = [Entries(indices, tf.pad(numbers, [[0, size]])[:size], lengths)]  # Aligned, even where that is a fault.
 

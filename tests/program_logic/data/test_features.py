@@ -8,7 +8,7 @@ import tensorflow as tf
 import yaml
 
 from program_logic import errors
-from program_logic.data.features import builtin_functions
+from program_logic.data.features import builtin_functions, names
 from program_logic.data.features.feature_config import TOKEN_BUCKETS, parse_feature_config
 from program_logic.data.features.features import Features
 from program_logic.data.svmlight import decoding
@@ -340,3 +340,37 @@ def test_features_come_back_from_their_settings_and_name_what_spans_columns():
     features = Features(hash_buckets=9, config=config, weighted_labels=True)
     assert Features.from_settings(json.loads(json.dumps(features.settings()))) == features
     assert features.groups() == [("title", range(4)), ("f_2", range(4, 7))]
+
+
+def test_a_missing_value_becomes_its_centre_and_a_flag():
+    features = Features(num_features=3, missing_values=["-999"], centres=[(1, 7.5, True), (2, 4, False), (3, 0, True)])
+    lines = ["1 1:NaN 2:? 3:-999.0 # 1:nan", "1 0:na 1:2 3:-998"]
+    rows, fault = features.transform(decoding.decode_lines(lines, features.decode_options)[0])
+    found = [features.column_name(column) for column in rows.indices]
+    assert (fault.cause.numpy(), features.width, rows.row_lengths.numpy().tolist()) == (b"", 6, [4, 2])
+    assert list(zip(found, rows.values.numpy(), strict=True)) == [
+        ("f_1", 7.5),
+        ("f_2", 4),
+        ("f_1 (missing)", 1),
+        ("f_3 (missing)", 1),
+        ("f_1", 2),
+        ("f_3", -998),
+    ]
+    assert b"`missing_values=nan`" in decoding.decode_lines(lines, Features().decode_options)[1].cause.numpy()
+
+
+@pytest.mark.parametrize(
+    ("content", "uses_zero", "expected"),
+    [
+        (b"\xef\xbb\xbfage\r\n24h urine\r\n\r\n", False, ["f_0", "age", "24h urine"]),
+        (b"a\n\nc", False, ["a", "f_1", "c"]),
+        (b"a\nb\nc\nd", True, ["a", "b", "c"]),
+        (b"0\tage\tq\n2\tblood group\ti\n", False, ["age", "f_1", "blood group"]),
+        (b"2: b\n1, a", True, ["f_0", "a", "b"]),
+    ],
+)
+def test_indices_take_names_from_a_list_or_a_map(content, uses_zero, expected):
+    features = Features(names=names.parse_names(content, 2, uses_zero))
+    assert [features.column_name(column) for column in range(3)] == expected
+    with pytest.raises(errors.UserError, match="has 2 names, and the indices go from 0 to 2"):
+        names.parse_names(b"a\nb", 2, True)

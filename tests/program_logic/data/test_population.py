@@ -38,6 +38,17 @@ def test_a_site_lists_by_the_same_rules():
     assert clients == (Client("0", "/d/0", "north"), Client("license.svm", "/d/license.svm", "north"))
 
 
+def test_tables_are_clients_only_when_asked_for(tmp_path):
+    for name in "a.csv", "b.TSV.gz", "manifest.csv", "README.md":
+        (tmp_path / name).write_text("y,x\n")
+    with pytest.raises(errors.UserError, match=r"holds CSV files.*`label_column`"):
+        list_clients(tmp_path)
+    (tmp_path / "codebook.txt").touch()
+    assert [client.id for client in list_clients(tmp_path, tables=True)] == ["a.csv", "b.TSV.gz"]
+    assert [client.id for client in list_clients(tmp_path / "a.csv", tables=True)] == ["a.csv"]
+    assert [client.id for client in list_clients(tmp_path / "*.txt", tables=True)] == ["codebook.txt"]
+
+
 def test_globs_and_single_files(folder, monkeypatch):
     monkeypatch.chdir(folder)
     assert ids("**/*.svm") == ["a.svm", "old/a.svm"]

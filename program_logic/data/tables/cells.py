@@ -1,0 +1,127 @@
+"""What the text of a cell means. It is TensorFlow ops, so that a site and a served model read it alike.
+
+Each function maps string[n] elementwise, and gives NaN for text that is not of its kind.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from program_logic.data.svmlight import grammar
+from program_logic.data.tables import schema
+
+# Spreadsheets write truth values in their user's language.
+FALSE = ("0", "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar")
+TRUE = ("1", "true", "t", "yes", "y", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar")
+
+_GROUPED = r"[+-]?[1-9]\d{0,2}(?:(?:,\d{2,3})*,\d{3}|(?:[ ']\d{3})+)(?:\.\d*)?"
+_NUMBER_SPELLINGS = [
+    (r"""^(?:="(.*)"|'(.*))$""", r"\1\2"),  # A spreadsheet's ways to keep a number as text.
+    (r"\x{2212}", "-"),
+    (r"\x{2019}", "'"),
+    (r" ?\p{Sc} ?| ?%$", ""),
+    (r"^(?:\((.*)\)|(.*\d)-)$", r"-\1\2"),
+]
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH, _DAY, _YEAR = rf"({'|'.join(_MONTHS)})[a-z]*\.?", r"(\d\d?)(?:st|nd|rd|th)?", r"(\d{4}|\d\d)"
+# Each gives the year, the month, the day, and 1 if the last two may be the other way round.
+_DATE_SPELLINGS = [
+    (r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", r"\1|\2|\3|0"),
+    (rf"(\d\d?)\. ?(\d\d?)\. ?{_YEAR}", r"\3|\2|\1|0"),
+    (rf"(\d\d?)[-/](\d\d?)[-/]{_YEAR}", r"\3|\1|\2|1"),
+    (rf"(?:[a-z]+,? )?{_DAY}[-./ ]*{_MONTH}[-,/ ]*{_YEAR}", r"\3|\2|\1|0"),
+    (rf"(?:[a-z]+,? )?{_MONTH}[- ]{_DAY}[-, ]+{_YEAR}", r"\3|\1|\2|0"),
+]
+_TIME = r"[t, ]+(\d\d?):(\d\d)(?::(\d\d(?:\.\d{1,9})?))? ?(?:([ap])m)? ?(?:z|utc|([+-])(\d\d):?(\d\d)?)?$"
+_LAST_SHORT_YEAR = 39  # 39 is 2039, and 40 is 1940.
+
+
+def keys(text: tf.Tensor) -> tf.Tensor:
+    """What two cells share if they hold the same value: case, outer spaces and the zeros of 01 or 1.0 do not count."""
+    return _replace(_tidy(text), r"^(-?)0*(\d+)(?:\.0*)?$", r"\1\2")
+
+
+def places(found: tf.Tensor, wanted: Sequence[str], prefixes: Sequence[str] = ()) -> tf.Tensor:
+    """int32: where in `wanted` each of the `keys` `found` is, or -1. `prefixes` go before the keys of `wanted`."""
+    # Accents are stored in two ways, and TensorFlow has no op that unifies them.
+    known = keys(
+        tf.constant([unicodedata.normalize(form, text) for form in ("NFC", "NFD") for text in wanted], tf.string)
+    )
+    known = tf.strings.join([[*prefixes] * 2, known]) if prefixes else known
+    # A lookup table would need initialising wherever the graph runs.
+    distinct, at = tf.unique(tf.concat([known, found], 0))
+    first = tf.math.unsorted_segment_min(tf.range(tf.size(at)), at, tf.size(distinct))
+    place = tf.gather(first, at[2 * len(wanted) :])
+    return tf.where(place < 2 * len(wanted), place % max(len(wanted), 1), -1)
+
+
+def is_missing(text: tf.Tensor, missing_values: Sequence[str]) -> tf.Tensor:
+    return places(keys(text), [*schema.MISSING, *missing_values]) >= 0
+
+
+def booleans(text: tf.Tensor) -> tf.Tensor:
+    at = places(keys(text), FALSE + TRUE)
+    return tf.where(at < 0, np.float64("nan"), tf.cast(at >= len(FALSE), tf.float64))
+
+
+def numbers(text: tf.Tensor) -> tf.Tensor:
+    """float64[2, n]: each cell read with a decimal point, and with a decimal comma. 12% is 0.12."""
+    text = _tidy(text)
+    divisor = tf.where(_matches(text, ".*%"), np.float64(100), 1)
+    for pattern, new in _NUMBER_SPELLINGS:
+        text = _replace(text, pattern, new)
+    swapped = _replace(_replace(_replace(text, ",", "\n"), r"\.", ","), "\n", ".")
+    both = _replace(tf.stack([text, swapped]), grammar.SURPLUS_DECIMALS, r"\1")
+    both = tf.where(_matches(both, _GROUPED), _replace(both, "[, ']", ""), both)
+    valid = _matches(both, grammar.NUMBER) & ~_matches(both, grammar.HAS_LONG_NUMBER)
+    return tf.strings.to_number(tf.where(valid, both, "nan"), tf.float64) / divisor
+
+
+def days(text: tf.Tensor) -> tf.Tensor:
+    """float64[2, n]: the days from 1970 in UTC, with 01/02/2024 read as in January, and as in February."""
+    text = _replace(_tidy(text), r"\|", "?")
+    date = _replace(text, _TIME, "")
+    time = tf.where(tf.equal(date, text), "0|0|0|0|1|0|0", _replace(text, f"^.*?{_TIME}", r"\1|\2|0\3|0\4|\51|0\6|0\7"))
+    for pattern, new in _DATE_SPELLINGS:
+        date = _replace(date, f"^{pattern}$", new)
+    date = tf.where(_matches(date, r"\d+\|.*"), date, "nan|1|1|0")
+    words = tf.raw_ops.StringSplit(input=date + "|" + time, delimiter="|").values
+    named = places(words, [*_MONTHS, "0a", "0p"])  # So "am" is 13, and "pm" 14.
+    found = tf.strings.to_number(tf.where(named < 0, words, "0"), tf.float64) + tf.cast(named + 1, tf.float64)
+    year, month, day, swappable, hour, minute, second, half, sign, *zone = tf.unstack(
+        tf.reshape(found, [-1, 11]), axis=1
+    )
+
+    year += tf.where(year <= _LAST_SHORT_YEAR, np.float64(2000), tf.where(year < 100, np.float64(1900), 0))
+    hour = tf.where(half > 0, hour % 12 + 12 * (half - 13), hour)
+    fraction = (((hour - sign * zone[0]) * 60 + minute - sign * zone[1]) * 60 + second) / 86400
+    as_written = _civil_days(year, month, day)
+    return tf.stack([as_written, tf.where(swappable > 0, _civil_days(year, day, month), as_written)]) + fraction
+
+
+def missing_numbers(missing_values: Sequence[str]) -> list[float]:
+    """Those of `missing_values` that are numbers, however a cell then spells them."""
+    return [float(text) for text in missing_values if re.fullmatch(grammar.NUMBER, text)]
+
+
+def _civil_days(year: tf.Tensor, month: tf.Tensor, day: tf.Tensor) -> tf.Tensor:
+    """Counting from March puts the leap day at the end of the year."""
+    valid = (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
+    year, month = year - tf.cast(month < 3, tf.float64), (month + 9) % 12
+    count = 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day - 719469
+    return tf.where(valid, count, np.float64("nan"))
+
+
+def _tidy(text: tf.Tensor) -> tf.Tensor:
+    return tf.strings.lower(tf.strings.strip(_replace(text, r"[\s\p{Z}\x{feff}]+", " ")), encoding="utf-8")
+
+
+def _replace(text: tf.Tensor, pattern: str, new: str) -> tf.Tensor:
+    return tf.strings.regex_replace(text, pattern, new)
+
+
+def _matches(text: tf.Tensor, pattern: str) -> tf.Tensor:
+    return tf.strings.regex_full_match(text, pattern)

@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+
+from program_logic import errors
+
+RNG = np.random.default_rng(0)
+
+
+def column(cells, name="x"):
+    return f"y,z,{name}\n" + "".join(f'{n % 2},{n % 3},"{cell}"\n' for n, cell in enumerate(cells))
+
+
+def measured(centre, spread, count=200):
+    return np.round(RNG.normal(centre, spread, count), 2).tolist()
+
+
+KINDS = {
+    "measurements": ("x", measured(5, 1), "number"),
+    "counts": ("x", RNG.integers(0, 4, 200), "number"),
+    "a stray word": ("x", [*measured(5, 1), "unknown"], "number"),
+    "mostly one word": ("x", [*measured(5, 1, 80), *["unknown"] * 120], "number"),
+    "codes": ("x", RNG.choice(["1", "2", "3+"], 200), "category"),
+    "sexes": ("x", RNG.choice(["F", "M"], 200), "category"),
+    "answers": ("x", RNG.choice(["Y", "N", ""], 200), "boolean"),
+    "three answers": ("x", RNG.choice(["yes", "no", "maybe"], 200), "category"),
+    "tickets": ("x", [f"A{n}" if n % 4 == 0 else n * 37 % 1000 for n in range(200)], None),
+    "free text": ("x", [f"note {n}" for n in range(200)], None),
+    "empty": ("x", [""] * 200, None),
+    "numeric ids": ("patientID", RNG.permutation(10**6)[:200], None),
+    "repeated ids": ("patient_no", [f"P{n % 60}" for n in range(600)], None),
+    "few ids": ("ward_id", RNG.integers(0, 20, 600), "category"),
+    "an index that is measured": ("body mass index", RNG.integers(15, 90, 200), "number"),
+}
+
+
+@pytest.mark.parametrize("clients", [1, 40])
+@pytest.mark.parametrize(("name", "cells", "kind"), KINDS.values(), ids=KINDS)
+def test_a_columns_kind_does_not_depend_on_how_rows_are_spread(name, cells, kind, clients, files_of, agree):
+    table = agree(files_of(*(column(list(cells)[n::clients], name) for n in range(clients))))
+    assert {each.name: each.kind for each in table.columns}.get(name) == kind
+
+
+def test_row_numbers_are_left_out_by_name(files_of, agree, caplog):
+    with caplog.at_level("INFO", "fedlight"):
+        assert [each.name for each in agree(files_of(column(range(50)), column(range(90, 900, 7)))).columns] == ["z"]
+    assert "left out, as ids or free text: x." in caplog.text
+
+
+def test_rare_categories_have_no_column_and_numbers_can_be_declared_categories(files_of, agree):
+    paths = files_of(column(["10"] * 3 + ["02"] * 9 + ["7"]), column(["10.0"] * 2 + ["2"] * 3))
+    assert agree(paths, categorical=["X"]).columns[0].categories == ("02", "10")
+    assert [each.name for each in agree(paths, ignored=["x"]).columns] == ["z"]
+    with pytest.raises(errors.UserError, match=r"`ignore_columns`: no file has a column 'xx'. Did you mean 'x'"):
+        agree(paths, ignored=["xx"])
+
+
+def test_the_centre_is_that_of_the_cells_that_are_there(files_of, agree):
+    paths = files_of(column([1, 2, 900, "", -999, -999]), column([10]))
+    assert agree(paths, missing_values=["-999"]).columns[0].centre == (3 * 2 + 10) / 4
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "message"),
+    [
+        (
+            RNG.integers(1, 3, 30),
+            RNG.choice(["male", "female"], 30),
+            r"x holds text in .*1.csv, and numbers in .*0.csv",
+        ),
+        (RNG.integers(45000, 45300, 30), ["2024-01-31"] * 30, "x holds numbers in .*, and dates in"),
+        (
+            measured(6, 1),
+            measured(108, 18),
+            r"x seems to be in different units: its values in .*1.csv are about 1\d times",
+        ),
+        (measured(75, 12), measured(165, 26), "different units"),
+        (measured(37, 0.6), measured(98.6, 1.1), "different units"),
+    ],
+)
+def test_files_that_disagree_on_a_kind_or_a_unit_are_named(one, other, message, files_of, agree):
+    paths = files_of(column(one), column(other))
+    with pytest.raises(errors.UserError, match=message):
+        agree(paths)
+    override = {"options": {"ignore_mismatch": True}} if "units" in message else {"ignored": ["x"]}
+    assert agree(paths, **override).columns
+
+
+def test_files_that_only_differ_in_whom_they_hold_agree(files_of, agree):
+    ages = RNG.integers(1, 17, 200), RNG.integers(70, 95, 200)
+    prices = [measured(centre, centre / 8) for centre in (100, 170, 500)]
+    for cells in ages, prices, [measured(5, 1), measured(7, 1)]:
+        assert agree(files_of(*map(column, cells))).columns[0].kind == "number"
+
+
+def test_labels_are_numbers_truths_or_text(files_of, agree, read):
+    assert agree(files_of(column(["-1", "+1", "1.0"])), "x").label_names == ()
+    truths = files_of(column(["No", "Yes", "Yes"]), column(["1", "FALSE"]))
+    assert agree(truths, "x").label_names[1] == "Yes"
+    assert read(agree(truths, "x"), truths[1]).labels.tolist() == [1, 0]
+    words = files_of(column(["cat", "Dog", "CAT ", "cat", "emu"]))
+    assert agree(words, "x").label_names == ("cat", "Dog", "emu")
+    assert agree(words, "x", options={"labels": ["emu", "dog", "cat", "ox"]}).label_names == ("emu", "dog", "cat", "ox")
+    with pytest.raises(errors.UserError, match="does not list: emu"):
+        agree(words, "x", options={"labels": ["dog", "cat"]})
+
+
+def test_a_file_of_ambiguous_dates_follows_the_others_only_if_they_agree(files_of, agree, read):
+    unclear, british, american = files_of(column(["1/2/1970"]), column(["13/1/1970"]), column(["1/13/1970"]))
+    assert read(agree([unclear, british]), unclear).matrix[0, 0] == 31
+    assert "either way round" in read(agree([unclear, british, american]), unclear)

@@ -1,0 +1,198 @@
+import csv
+import datetime
+import gzip
+import io
+import unicodedata
+
+import numpy as np
+import pytest
+
+from program_logic.data import limits
+from program_logic.data.tables import schema
+from program_logic.data.tables.schema import Column
+
+HEADER = ["Record", "Amount", "Share", "Ward", "Smoker", "Admitted", "Note", "y"]
+WARDS = ["North", "South, annex", "Süd", 'The "new" one']
+
+
+def make_rows(count=60):
+    rng = np.random.default_rng(0)
+    return [
+        [
+            f"R{n}",
+            "" if n % 7 == 3 else f"{rng.uniform(-500, 3000):.2f}",
+            f"{rng.integers(100) / 100:.2f}",
+            "" if n % 11 == 5 else WARDS[n % 4],
+            "" if n == 8 else ["false", "true"][n % 3 == 0],
+            str(datetime.date(2023, 1, 1) + datetime.timedelta(int(rng.integers(700)))),
+            f"note {n}",
+            ["home", "readmitted"][n % 2],
+        ]
+        for n in range(count)
+    ]
+
+
+ROWS = make_rows()
+
+
+def text(rows=(HEADER, *ROWS), **dialect):
+    stream = io.StringIO()
+    csv.writer(stream, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return stream.getvalue()
+
+
+def changed(change, *names, **dialect):
+    rows = [
+        [change(cell) if cell and name in names else cell for name, cell in zip(HEADER, row, strict=True)]
+        for row in ROWS
+    ]
+    return text([HEADER, *rows], **dialect)
+
+
+def dated(spelling):
+    return changed(lambda cell: datetime.date.fromisoformat(cell).strftime(spelling), "Admitted")
+
+
+def with_comma(cell):
+    return f"{float(cell):,.2f}".translate(str.maketrans(".,", ",."))
+
+
+BLANK = [""] * len(HEADER)
+SAVED = {
+    "crlf and a byte-order mark": "\ufeff" + text(lineterminator="\r\n"),
+    "cr": text(lineterminator="\r"),
+    "no last line end": text().rstrip(),
+    "gzip": gzip.compress(text().encode()),
+    "tabs": text(delimiter="\t"),
+    "pipes": text(delimiter="|"),
+    "all quoted": text(quoting=csv.QUOTE_ALL),
+    "semicolons": "sep=;\n" + text(delimiter=";"),
+    "decimal commas": changed(lambda cell: cell.replace(".", ","), "Amount", "Share", delimiter=";"),
+    "decimal commas in quotes": changed(lambda cell: cell.replace(".", ","), "Amount", "Share"),
+    "points for thousands": changed(with_comma, "Amount", "Share", delimiter=";"),
+    "currency": changed(lambda cell: f"${float(cell):,.2f}" if cell[0] != "-" else f"(${cell[1:]})", "Amount"),
+    "percent": changed(lambda cell: f"{float(cell):.0%}", "Share"),
+    "spaces": text([[f" {cell} " for cell in row] for row in [HEADER, *ROWS]]),
+    "spaces before quotes": text(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "upper case and reversed": text([[cell.upper() for cell in row[::-1]] for row in [HEADER, *ROWS]]),
+    **{
+        f"gaps as {word}": text([[cell or word for cell in row] for row in [HEADER, *ROWS]])
+        for word in ["NA", "n/a", "Null ", "NaN", "?"]
+    },
+    "title": text([["Admissions, by y; first quarter", *BLANK[1:]], ["Exported", "2024-01-31"], BLANK, HEADER, *ROWS]),
+    "empty rows": "\n" + text([HEADER, BLANK, *ROWS[:9], [], BLANK, *ROWS[9:], BLANK, []]),
+    "empty columns": text([["", *row, "", ""] for row in [HEADER, *ROWS]]),
+    "a delimiter after each row": text([HEADER, *([*row, ""] for row in ROWS)]),
+    "an index without a name": text([["", *HEADER], *([n, *row] for n, row in enumerate(ROWS))]),
+    "line ends in cells": changed(lambda cell: cell.replace(" ", "\r\n"), "Note", "Ward").replace("Share", '"Share\n"'),
+    "joined files": text([HEADER, *ROWS[:30]]) + "\ufeff" + text([HEADER, *ROWS[30:]]),
+    "a total": text([HEADER, *ROWS, ["Total", "9999", *BLANK[3:], "60"], BLANK]),
+    "rows without a label": text([HEADER, ["", "euros", *BLANK[2:]], *ROWS, [*ROWS[0][:-1], "NA"]]),
+    "decomposed accents": unicodedata.normalize("NFD", text()),
+    "yes and no": changed({"true": "Yes", "false": "No"}.get, "Smoker"),
+    "bits": changed({"true": "1.0", "false": "0.0"}.get, "Smoker"),
+    **{
+        spelling: dated(spelling)
+        for spelling in ["%d/%m/%Y", "%-m/%-d/%y", "%d.%m.%Y", "%d-%b-%y", "%Y-%m-%d 00:00:00"]
+    },
+}
+
+
+@pytest.mark.parametrize("saved", SAVED.values(), ids=SAVED)
+def test_a_file_saved_another_way_gives_the_same_columns_and_rows(saved, files_of, agree, read):
+    clean, other = files_of(text(), saved)
+    table, mixed = agree([clean, clean]), agree([clean, other])
+    assert [(c.name, c.kind, c.centre, c.categories) for c in mixed.columns] == [
+        (c.name, c.kind, c.centre, c.categories) for c in table.columns
+    ]
+    assert mixed.target == table.target
+    expected, found = read(table, clean), read(mixed, other)
+    np.testing.assert_array_equal(found.matrix, expected.matrix)
+    np.testing.assert_array_equal(found.labels, expected.labels)
+
+
+def test_cells_become_numbers_places_and_nan(files_of, agree, read):
+    paths = files_of(text(), 'y,ward,AMOUNT\nhome,North,-999\n\nother,"a\nb",-999.5\nReadmitted,?,\n')
+    table = agree(paths[:1], missing_values=["-999"])
+    assert [(column.name, column.kind) for column in table.columns] == [
+        ("Admitted", "date"),
+        ("Amount", "number"),
+        ("Share", "number"),
+        ("Smoker", "boolean"),
+        ("Ward", "category"),
+    ]
+    found, nan = read(table, paths[1], ["-999"]), np.nan
+    np.testing.assert_array_equal(found.matrix, [[nan, nan, nan, nan, 0], [nan, -999.5, nan, nan, 4], [nan] * 5])
+    assert (found.labels.tolist(), found.lines.tolist()) == ([0, 2, 1], [2, 4, 6])
+
+
+TABLE = schema.Table("y", target=Column("y"), columns=(Column("x"), Column("day", "date")))
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        ("", "0: the file is empty"),
+        ("a,b\n1,secret\n", "1: no header has a column named y"),
+        ("a,b\nsecret,y\n", "1: no header has a column named y"),
+        ("y,a\n1,2\n", "1: the header has none of the model's columns"),
+        ("y,x,X \n1,2,3\n", "1: the header has two columns named x"),
+        ('Title\ny,x,n\n1,2,"a\nb"\n1,secret,\n', "5: the column x is not a number here"),
+        ("y,x\n1,2\nsecret,2\n", "3: the column y is not a number here"),
+        ("y,x\n1,1e39\n", "2: the column x holds a number too large"),
+        ("y,x\n1,2\n1,2,5\n", "3: the row has more cells than the header"),
+        ("y,x\n" + "1,2\n" * 300 + "1,2,5,secret\n", "302: the row has more cells than the header"),
+        ('y,x\n1,2\n1,"secret\n1,2\n', "3: a quotation mark is never closed"),
+        ("y\tx\n1\t7\n1\t1,234\n", "3: the column x holds a number whose comma or point could mark"),
+        ("y;x\n1;1,5\n1;2.5\n1;1,234\n", "4: the column x holds a number whose comma or point could mark"),
+        ("y,day\n1,1/1/2024\n1,1/2/2024\n", "3: the column day holds a date whose day and month could be"),
+        ("y,day\n1,13/1/2024\n1,1/13/2024\n1,1/2/2024\n", "4: the column day holds a date whose day and month"),
+        (b"y,x,n\n1,2,\n1,2,secr\xe9t\n", "3: this is not UTF-8"),
+        ("y,x\n".encode("utf-16"), "1: this is not UTF-8"),
+        (b"PK\x03\x04\0\0", "1: this is a workbook"),
+        (gzip.compress(b"y,x\n1,2\n", mtime=0)[:-4], "0: the archive is truncated"),
+        ("y," + ",".join(f"c{n}" for n in range(limits.MAX_TABLE_COLUMNS)), "1: the header has more than the limit"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_fault_names_its_line_and_column_and_quotes_no_cell(content, fault, files_of, read):
+    found = read(TABLE, *files_of(content))
+    assert isinstance(found, str) and found.startswith(fault) and "secret" not in found
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('y,x\n1,"1,234"\n', [1234]),
+        ("y;x\n1;1,234\n", [1.234]),
+        ("y;x\n1;1.234\n", [1.234]),
+        ("y;x;z\n1;1.234;0,5\n", [1234]),
+        ("y\tx\n1\t1,234\n1\t2,5\n", [1.234, 2.5]),
+        ("y,x\n", []),
+    ],
+)
+def test_the_rest_of_the_file_says_what_a_comma_or_point_means(content, expected, files_of, read):
+    np.testing.assert_array_equal(read(TABLE, *files_of(content)).matrix[:, 0], np.float32(expected))
+
+
+@pytest.mark.filterwarnings("ignore::pandas.errors.DtypeWarning")
+def test_a_long_column_that_turns_to_text_late_keeps_its_numbers(files_of, read):
+    found = read(TABLE, *files_of("y;x\n1;0,5\n" + "1;1,234\n" * 300_000 + "1;1.000,5\n"))
+    np.testing.assert_array_equal(np.unique(found.matrix[:, 0]), np.float32([0.5, 1.234, 1000.5]))
+
+
+def test_many_iso_dates_read_as_a_few_do(files_of, read):
+    times = [f"1,{np.datetime64(n * 86_461, 's')}+02:00\n" for n in range(1500)]
+    few, many = (
+        read(TABLE, path).matrix[:, 1]
+        for path in files_of("y,day\n" + "".join(times[:900]), "y,day\n" + "".join(times))
+    )
+    np.testing.assert_array_equal(many[:900], few)
+
+
+def test_weights_and_queries_come_from_their_columns(files_of, read):
+    table = schema.Table("y", "w", "q", target=Column("y"))
+    good, negative, lacking = files_of("y,w,q\n1,2.5,07\n0,0,7\n1,1,07 \n", "y,w,q\n1,-1,a\n", "y,w\n1,1\n")
+    assert (read(table, good).weights.tolist(), read(table, good).queries.tolist()) == ([2.5, 0, 1], [0, 1, 0])
+    assert read(table, negative) == "2: the column w is not a weight of 0 or more here"
+    assert read(table, lacking) == "1: the header has no column named q"
