@@ -46,15 +46,15 @@ def evaluate(asked: Options) -> dict[str, Any]:
         source, reviewed = runtime.source(clients), {}
         for path in asked.model:
             built, weights = released.load(path, asked.reading, asked.head)
-            reviewed[path] = built.model, asyncio.run(findings.review_released(built, weights, source))
+            reviewed[path] = asyncio.run(findings.review_released(built, weights, source))
     if asked.output:
         target = pathlib.Path(asked.output).resolve()  # A link keeps pointing at the result.
         durable.make_folder(target.parent)
         with durable.replacing_path(target) as temporary:
             report.write_evaluation(temporary, reviewed, ["python", "-m", "program.evaluate", *flags.words(asked)])
     printed = {
-        path: {"task": model.spec.task, **releases.json_scores(found.scores), **managers.json_findings(found)}
-        for path, (model, found) in reviewed.items()
+        path: {"task": found.model.spec.task, **releases.json_scores(found.scores), **managers.json_findings(found)}
+        for path, found in reviewed.items()
     }
     return {"models": printed} if len(printed) > 1 else printed[asked.model[0]]
 

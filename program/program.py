@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import functools
 import logging
 from collections.abc import Coroutine
 from typing import Any
@@ -20,7 +19,7 @@ log = logging.getLogger("fedlight")
 
 def run(settings: Settings) -> OutputFolder:
     """Trains, resumes, or finds the run finished. Returns the folder that holds the result."""
-    settings = attrs.evolve(settings, job=settings.job.with_files())
+    settings = attrs.evolve(settings, job=settings.job_with_held_out_rows.with_files())
     data = settings.data
     with open_folder(settings.output_dir) as folder, open_runtime(settings.runtime, folder.checkpoints) as runtime:
         if folder.saved_record:
@@ -29,7 +28,8 @@ def run(settings: Settings) -> OutputFolder:
         train, test = (runtime.list_clients(each, bool(settings.job.reading.label_column)) for each in named)
         record = RunRecord(settings.job.identity(), population(train), population(test))
         saved_job = folder.saved_facts(record, settings.job.rounds.total_rounds)
-        if not folder.is_finished(settings.job.rounds.total_rounds):
+        uncompared = settings.outputs.compare_alone and not folder.sites.exists()
+        if uncompared or not folder.is_finished(settings.job.rounds.total_rounds):
             if saved_job and folder.saved_record:
                 settings = attrs.evolve(settings, job=settings.job.completed_as(saved_job))
                 record = attrs.evolve(record, facts=saved_job, contents=folder.saved_record.contents)
@@ -45,7 +45,6 @@ async def _train(
     from program.outputs import checkpoints, managers, releases
     from program_logic import processes, training, training_rounds, user_code
     from program_logic.computations.first_pass import contents
-    from program_logic.models import serving
     from program_logic.review import findings
 
     job, outputs = settings.job, settings.outputs
@@ -87,13 +86,11 @@ async def _train(
     )
 
     # The release managers.
-    model_output_manager = releases.ModelManager(
-        folder.model, folder.periodic_models, lambda path, weights: serving.export_model(path, built.model, weights)
-    )
+    reviewer = findings.Reviewer(built, all_clients, test_data_source, outputs.compare_alone, folder.stop_request.poll)
+    model_output_manager = releases.ModelManager(folder.model, folder.periodic_models, reviewer.export)
     result_manager = managers.ResultManager(
         folder,
-        built.model,
-        review=functools.partial(findings.review_run, built, all_clients, test_data_source),
+        review=reviewer.review,
         describe=lambda result: {
             "task": built.model.spec.task,
             "privacy": private_run and private_run.spent(),
@@ -119,7 +116,7 @@ async def _train(
             train_metrics_manager=train_metrics,
             validator=validator,
             validation_metrics_manager=validation_metrics,
-            evaluate=test_data_source and built.evaluator(test_data_source),
+            evaluate=reviewer.evaluate if test_data_source else None,
             evaluation_metrics_manager=test_metrics,
             evaluation_periodicity=outputs.evaluate_every_n_rounds,
             result_manager=result_manager,

@@ -28,6 +28,7 @@ class Outputs:
     keep_every_k: int = options.integer(1, "Besides the newest, keep only checkpoints of rounds divisible by this.")
     evaluate_every_n_rounds: int = options.integer(20, "0 evaluates only at the end.", 0)
     release_every_n_rounds: int = options.integer(0, "Also release the model this often, to models/.", 0)
+    compare_alone: bool = options.switch(False, "Also train each site on its own rows, and report what joining gained.")
 
 
 @attrs.frozen
@@ -66,6 +67,20 @@ class Settings:
             raise errors.UserError("`train_data` is missing.")
         if "" in (self.data.train_data, self.data.test_data, self.outputs.output_dir):
             raise errors.UserError("`train_data`, `test_data` and `output_dir` cannot be empty. Is a variable unset?")
+        if self.outputs.compare_alone and self.job.private and not (self.runtime.workers and self.data.test_data):
+            raise errors.UserError(
+                "`compare_alone` is exact, so a private run allows it only across hosts and with `test_data`, where "
+                "each site keeps its result."
+            )
+
+    @property
+    def job_with_held_out_rows(self) -> Job:
+        """`job`, with validation rows for a named model if `compare_alone` would otherwise have none to score."""
+        model = self.job.model
+        lacks_rows = self.data.train_data and not self.data.test_data and model.validation_fraction is None
+        if self.outputs.compare_alone and lacks_rows and model.model != "auto":
+            return attrs.evolve(self.job, model=attrs.evolve(model, validation_fraction=0.1))
+        return self.job
 
     @property
     def output_dir(self) -> str:

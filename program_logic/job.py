@@ -90,6 +90,10 @@ class Model:
         zero=True,
         below=1,
     )
+    class_weight: str = options.choice(["none", "balanced"], "balanced gives each class the same weight in the loss.")
+    decision_threshold: str | None = options.text(
+        None, "Predict a label where its score is above this number. f1 chooses it on the validation rows."
+    )
     warm_start: str | None = options.path("Begin a new run from this released model.")
 
     def __attrs_post_init__(self) -> None:
@@ -99,6 +103,22 @@ class Model:
             raise errors.UserError("`model=auto` chooses by validation rows. Name a model to train on all rows.")
         if self.labels is not None and self.task in ("regression", "ranking"):
             raise errors.UserError(f"`labels` lists classes, and `task={self.task}` has none.")
+        if self.decision_threshold == "f1" and self.validation_fraction == 0:
+            raise errors.UserError(
+                "`decision_threshold=f1` chooses by validation rows, and `validation_fraction` is 0."
+            )
+        if self.threshold_value is not None and not 0 < self.threshold_value < 1:
+            raise errors.UserError(
+                f"`decision_threshold` must be f1 or a number between 0 and 1, not {self.decision_threshold!r}."
+            )
+
+    @property
+    def threshold_value(self) -> float | None:
+        """`decision_threshold`, if it is given and is not left to validation. NaN if it is no number."""
+        try:
+            return None if self.decision_threshold in (None, "f1") else float(str(self.decision_threshold))
+        except ValueError:
+            return math.nan
 
     @property
     def architecture(self) -> str:
@@ -205,6 +225,11 @@ class Job:
 
     def __attrs_post_init__(self) -> None:
         self._labels()
+        if self.private and (self.model.class_weight != "none" or self.model.decision_threshold == "f1"):
+            raise errors.UserError(
+                "`class_weight` and `decision_threshold=f1` need exact counts, which a private run does not have. "
+                "Give `decision_threshold` a number, such as the rare class's share."
+            )
         if self.private and self.model.validation_fraction:
             raise errors.UserError("A private run takes no `validation_fraction`: its budget goes to training.")
         if self.private and self.rounds.update_dtype != "float32":

@@ -36,7 +36,7 @@ def number(default: float | None, help: str, zero: bool = False, below: float = 
 
 def text(default: str | None, help: str) -> Any:
     """Text. A list becomes its items with commas between."""
-    return _field(default, help, str, "text", lambda value: isinstance(value, str | list | tuple), _joined)
+    return _field(default, help, str, "text", lambda value: isinstance(value, str | list | tuple | float), _joined)
 
 
 def path(help: str) -> Any:
@@ -107,5 +107,7 @@ def _expanded(values: Sequence[str]) -> tuple[str, ...]:
     return tuple(map(os.path.expanduser, values))
 
 
-def _joined(value: str | Sequence[object]) -> str:
+def _joined(value: str | float | Sequence[object]) -> str:
+    if isinstance(value, float):
+        return str(value)
     return value if isinstance(value, str) else ",".join(map(str, value))

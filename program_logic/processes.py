@@ -21,6 +21,7 @@ from program_logic.data.source import SvmlightDataSource
 from program_logic.job import Job, Reading
 from program_logic.models import model as model_lib
 from program_logic.privacy.run import PrivateRun
+from program_logic.review import decision
 from program_logic.review.importance import Importance, measure_importance
 
 log = logging.getLogger("fedlight")
@@ -49,6 +50,7 @@ class Processes:
     def __init__(self, job: Job, start: Start | None, use_xla: bool | None) -> None:
         self.job, self._start, self._use_xla = job, start or Start(), use_xla
         self.steps: dict[tuple, tff.Computation] = {}  # What each `steps.builder` has built for this job.
+        self._decided: Processes | None = None
 
     @functools.cached_property
     def loader(self) -> clients.ClientLoader:
@@ -131,6 +133,19 @@ class Processes:
         skip = self.job.reading.skip_bad_clients
         return evaluation.Evaluator(self.model, source, loader=self.loader, skip_bad_clients=skip, fraction=fraction)
 
+    async def with_threshold(self, weights: model_lib.Weights, train: SvmlightDataSource) -> "Processes":
+        """These processes or, under `decision_threshold=f1`, those of the threshold that suits `weights` best."""
+        if self.job.model.decision_threshold != "f1":
+            return self
+        chosen = self.job.hyperparameters
+        assert chosen
+        found = await self.evaluator(train, chosen.client.validation_fraction)(weights)
+        spec = attrs.evolve(chosen.spec, decision_threshold=decision.best_f1_threshold(found["by_threshold"]))
+        if self._decided is None or self._decided.model.spec != spec:
+            job = attrs.evolve(self.job, hyperparameters=attrs.evolve(chosen, spec=spec))
+            self._decided = build_processes(job, use_xla=self._use_xla)
+        return self._decided
+
     async def importance(
         self, weights: model_lib.Weights, source: SvmlightDataSource, fraction: float = 1
     ) -> list[Importance]:
@@ -205,6 +220,8 @@ async def complete_job(
         summary = attrs.evolve(summary, spec=attrs.evolve(summary.spec, architecture="linear"))
     design = design_lib.design_model(summary, declared.feature_scaling)
     design = warm.adopt(design) if warm else design
+    spec = await decision.with_decision(design.summary.spec, job, train, loader)
+    design = attrs.evolve(design, summary=attrs.evolve(design.summary, spec=spec))
     if test:
         await summaries.check_test_clients(test, loader, design.summary.spec, skip, ignore)
         await reading_agreement.check_test_tables(job, test, loader)
@@ -215,7 +232,8 @@ async def complete_job(
         chosen, noise = private_run.choose(design.summary, job.tuning, job.privacy.dp_clip)
         return attrs.evolve(job, hyperparameters=chosen, noise=noise), Start(weights)
 
-    held_out = asked.validation_fraction or _VALIDATION_FRACTION * (asked.model == "auto" and not too_few)
+    validates = (asked.model == "auto" and not too_few) or asked.decision_threshold == "f1"
+    held_out = asked.validation_fraction or _VALIDATION_FRACTION * validates
     chosen, whitening = rates.choose_rates(design, model, job.tuning, held_out, len(train.clients)), None
     if held_out or warm:  # A warm start that holds nothing out is compared with on rows that are also trained on.
         chosen = rates.with_validation(

@@ -58,6 +58,7 @@ class OutputFolder:
         self.model = path / "model"
         self.periodic_models = path / "models"
         self.summary = path / "summary.json"
+        self.sites = self.metrics / "sites.csv"
         self.report = path / "report.html"
         self._checksums = self.checkpoints / "released.json"
         self.stop_request = stop_request

@@ -20,7 +20,6 @@ from program.outputs.record import RunRecord
 from program_logic import training
 from program_logic.models.export import linear
 from program_logic.models.metrics import names
-from program_logic.models.model import Model
 from program_logic.models.released import prediction
 from program_logic.review.findings import Findings
 from program_logic.training import TrainingResult
@@ -104,14 +103,12 @@ class ResultManager(tff.program.ReleaseManager[TrainingResult, int]):
 
     Attributes:
       folder: The run's output folder.
-      model: The model that was trained.
       review: `async (TrainingResult) -> Findings`.
       describe: `(TrainingResult) -> dict`: the rest of summary.json, with "privacy" and "model".
       command: The words of the command that reproduces the run.
     """
 
     folder: OutputFolder
-    model: Model
     review: Callable[[TrainingResult], Awaitable[Findings]]
     describe: Callable[[TrainingResult], Mapping[str, Any]]
     command: Sequence[str]
@@ -121,14 +118,16 @@ class ResultManager(tff.program.ReleaseManager[TrainingResult, int]):
         summary = {**self.describe(value), **json_findings(findings)}
         if findings.importance:
             write_table(folder.metrics / "importance.csv", [("feature", "loss_gain"), *findings.importance])
-        if folded := linear.fold(self.model, value.weights):
-            write_table(folder.path / "coefficients.csv", linear.coefficient_rows(self.model, folded))
+        if findings.sites:
+            lines = ([*line, line.gain] for line in findings.sites)
+            write_table(folder.sites, [[*findings.sites[0]._fields, "gain"], *lines])
+        if folded := linear.fold(findings.model, value.weights):
+            write_table(folder.path / "coefficients.csv", linear.coefficient_rows(findings.model, folded))
 
         def write_report(path: pathlib.Path, _: TrainingResult) -> None:
             report.write_report(
                 path,
                 metrics_dir=folder.metrics,
-                model=self.model,
                 findings=findings,
                 privacy=summary["privacy"],
                 choice=summary["model"],
@@ -149,6 +148,8 @@ def json_findings(findings: Findings) -> dict[str, Any]:
             "verdict": headline.verdict,
             "rows": findings.held_out,
         }
+    if findings.model.spec.decision_threshold is not None:
+        found["decision_threshold"] = findings.model.spec.decision_threshold
     if findings.held_out == "validation":
         found["validation"] = releases.json_scores(findings.scores)
     if findings.importance:

@@ -1,10 +1,11 @@
 """The release managers: metrics, models, and the summary with the report."""
 
+import inspect
 import json
 import math
 import pathlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -19,7 +20,7 @@ from program_logic.training_rounds import materialize
 _NUMBERS = (float, int, np.number)
 _SECONDS_BETWEEN_WRITES = 1.0
 
-Export = Callable[[pathlib.Path, Any], None]
+Export = Callable[[pathlib.Path, Any], Awaitable[None] | None]
 Describe = Callable[[], Mapping[str, Any]]
 WriteReport = Callable[[pathlib.Path, training.TrainingResult], None]
 
@@ -72,7 +73,7 @@ class ModelManager(tff.program.ReleaseManager[Any, str]):
     Attributes:
       final_dir: The folder for the key "final".
       periodic_dir: Any other key becomes a folder in this one.
-      export: `(empty folder, weights)`, which writes the model.
+      export: `(empty folder, weights)`, which writes the model. It may be async.
     """
 
     final_dir: pathlib.Path = attrs.field(converter=pathlib.Path)
@@ -83,7 +84,8 @@ class ModelManager(tff.program.ReleaseManager[Any, str]):
         target = self.final_dir if key == training.FINAL_MODEL_KEY else self.periodic_dir / key
         durable.make_folder(target.parent)
         with durable.updating_folder(target) as folder:
-            self.export(folder, await materialize(value))
+            if inspect.isawaitable(pending := self.export(folder, await materialize(value))):
+                await pending
 
 
 @attrs.frozen

@@ -98,7 +98,7 @@ class Session:
 
     def _carry_out(self, request: Message, entry: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         kind = request.get("request", str)
-        entry["step"] = kind if kind in ("hello", "list", "prepare", "sum") else None
+        entry["step"] = kind if kind in ("hello", "list", "prepare", "sum", "alone") else None
         rules = self._admit()
         if kind == "hello" and not self._hello:
             return self._greet(request, rules), ()
@@ -112,7 +112,9 @@ class Session:
             return self._prepare(request, rules, entry), ()
         if self._hello and kind == "sum":
             return {}, self._sum(request, rules, entry)
-        raise messages.Malformed("a link begins with hello, and goes on with list, prepare and sum")
+        if self._hello and kind == "alone":
+            return self._train_alone(request, rules, entry), ()
+        raise messages.Malformed("a link begins with hello, and goes on with list, prepare, sum and alone")
 
     def _admit(self) -> Policy:
         try:
@@ -178,6 +180,18 @@ class Session:
             return computer.sum(prepared, rules, request.get("aggregation", int), request.tensors)
         finally:
             entry["rows"] = computer.rows
+
+    def _train_alone(self, request: Message, rules: Policy, entry: dict[str, Any]) -> dict[str, Any]:
+        from program.site import alone
+
+        if request.get("computation", int) not in self._prepared:
+            raise messages.Malformed("the computation has not been prepared")
+        prepared, names = self._prepared[request.get("computation", int)]
+        entry["job"] = names["job"]
+        _check(prepared, rules)
+        line = alone.answer(request, prepared.computation, self._folder, rules, self._link.ended.done)
+        entry["rows"] = line.get("held_out_rows")
+        return line
 
     def _engine(self, rules: Policy) -> "computing.Computer":
         from program.runtimes.in_process import loading

@@ -53,6 +53,8 @@ class ModelSpec:
       candidates: For the architecture "auto", keys of `candidates.CANDIDATES`.
       numeric_columns: How many dense columns the networks encode.
       ramps: How many ramps those have in all.
+      class_shares: Under `class_weight=balanced`, each label's share of the training rows.
+      decision_threshold: The score above which a label is predicted; by default 0.5, or with `class_shares` its share.
     """
 
     task: str = attrs.field(validator=attrs.validators.in_(tasks.TASKS))
@@ -72,6 +74,8 @@ class ModelSpec:
     candidates: tuple[str, ...] = attrs.field(default=(), converter=_names)
     numeric_columns: int = 0
     ramps: int = 0
+    class_shares: tuple[float, ...] = attrs.field(default=(), converter=tuple)
+    decision_threshold: float | None = None
 
     def __attrs_post_init__(self) -> None:
         count = len(self.labels)
@@ -86,7 +90,8 @@ class ModelSpec:
 
     def build_task(self) -> tasks.Task:
         loss = "logistic" if self.loss == "auto" else self.loss
-        return tasks.TASKS[self.task](self.labels, loss, self.target_mean, self.target_scale)
+        target, decision = (self.target_mean, self.target_scale), (self.class_shares, self.decision_threshold)
+        return tasks.TASKS[self.task](self.labels, loss, *target, *decision)
 
     @property
     def units(self) -> int:

@@ -24,7 +24,6 @@ def write_report(
     path: str | os.PathLike[str],
     *,
     metrics_dir: str | os.PathLike[str],
-    model: Model,
     findings: Findings,
     privacy: Mapping[str, Any] | None,
     choice: Mapping[str, Any] | None = None,
@@ -35,8 +34,7 @@ def write_report(
     Args:
       path: The file to write.
       metrics_dir: The folder of train.csv, and of validation.csv and test.csv if there are any.
-      model: The model that was trained.
-      findings: What is known of its final weights.
+      findings: What is known of the final model.
       privacy: The `epsilon` and `delta` spent, or None if the run was not private.
       choice: What `Processes.explain_model` says.
       command: The words of the command that reproduces the run.
@@ -49,7 +47,7 @@ def write_report(
         path,
         "run.html.jinja",
         command,
-        model=model,
+        model=findings.model,
         privacy=privacy,
         train=train,
         validation=validation,
@@ -60,9 +58,7 @@ def write_report(
     )
 
 
-def write_evaluation(
-    path: str | os.PathLike[str], results: Mapping[str, tuple[Model, Findings]], command: Sequence[str]
-) -> None:
+def write_evaluation(path: str | os.PathLike[str], results: Mapping[str, Findings], command: Sequence[str]) -> None:
     """Writes a page about released models on the same clients. `results` is by each model's name."""
     _write(path, "evaluation.html.jinja", command, results=results)
 
@@ -82,7 +78,7 @@ def _write(path: str | os.PathLike[str], template: str, command: Sequence[str], 
 
 
 def _labels(model: Model) -> list[str]:
-    return [f"{label:.15g}" for label in model.spec.labels]
+    return list(map(model.features.label_name, model.spec.labels))
 
 
 def _read_columns(path: pathlib.Path) -> dict[str, np.ndarray]:

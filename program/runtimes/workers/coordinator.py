@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 import tensorflow_federated as tff
+import tree
 
 from program.runtimes import context, values
 from program.runtimes.in_process import graphs
@@ -22,6 +23,7 @@ from program.runtimes.workers.remote_site import RemoteSite, SiteRefused
 from program_logic import errors
 from program_logic.computations import steps
 from program_logic.data.population import listing
+from program_logic.review import alone
 
 log = logging.getLogger("fedlight")
 T = TypeVar("T")
@@ -108,10 +110,7 @@ class RemoteContext(retries.WorkerContext):
         return site_listing.from_folders(folder, {n: found[n] or [] for n in names}, self._skip_missing_folders)
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
-        if id(comp) not in self._known:
-            has_clients = "@CLIENTS" in str(comp.type_signature)
-            self._known[id(comp)] = _Known(len(self._known), comp, steps.describe(comp), has_clients)
-        known, run = self._known[id(comp)], super().invoke
+        known, run = self._know(comp), super().invoke
 
         def attempt(present: list[RemoteSite]) -> Any:
             self._now = _Invocation(known, list(present))
@@ -134,6 +133,24 @@ class RemoteContext(retries.WorkerContext):
             needed = self.site_names if known.kind == "statistics" else ()
             return self._with_sites(attempt, needed or (), self._attendance.get(key) or ())
 
+    def compare_alone(
+        self, round_computation: tff.Computation, weights: Any, metric: str, **parts: Sequence[listing.Client]
+    ) -> list[alone.Comparison]:
+        """Has each site train alone on its clients in `train`, and gives what it lets out. See `alone.compare`."""
+        known, answers = self._know(round_computation), {}
+
+        def ask(present: list[RemoteSite]) -> None:
+            self._prepare(known, present)
+            fields, requests = {"request": "alone", "computation": known.number, "metric": metric}, {}
+            for site in present:
+                own = {name: [each.path for each in part if each.site == site.name] for name, part in parts.items()}
+                requests[site] = fields | own, tree.flatten(weights)
+            answers.update({site.name: answer.fields for site, answer in self._ask(requests).items()})
+
+        with self._turn:
+            self._with_sites(ask, needed=())
+        return [alone.Comparison.told(site.name, metric, answers.get(site.name, {})) for site in self.workers]
+
     def attendance(self) -> dict[str, int]:
         """Metrics: 1 for each site that took part in all since the last call, or else 0. Empty where all must."""
         missed, self._missed = self._missed, set()
@@ -143,6 +160,19 @@ class RemoteContext(retries.WorkerContext):
     def close(self) -> None:
         for worker in self.workers:
             worker.close()
+
+    def _know(self, comp: tff.Computation) -> _Known:
+        if id(comp) not in self._known:
+            has_clients = "@CLIENTS" in str(comp.type_signature)
+            self._known[id(comp)] = _Known(len(self._known), comp, steps.describe(comp), has_clients)
+        return self._known[id(comp)]
+
+    def _prepare(self, known: _Known, sites: Sequence[RemoteSite]) -> None:
+        if unprepared := [site for site in sites if known.number not in site.prepared]:
+            self._ask(dict.fromkeys(unprepared, known.request()))
+            for site in unprepared:
+                site.prepared.add(known.number)
+                self._tell_of_small_clients(site, known)
 
     def _with_sites(
         self, action: Callable[[list[RemoteSite]], T], needed: Collection[str], absent: Collection[str] = ()
@@ -221,11 +251,7 @@ class RemoteContext(retries.WorkerContext):
 
     def _gather(self, value: Callable[[int], Value], member: tff.Type, place: context.Place) -> list[Value]:
         now, known = self._now, self._now.known
-        if unprepared := [site for site in now.present if known.number not in site.prepared]:
-            self._ask(dict.fromkeys(unprepared, known.request()))
-            for site in unprepared:
-                site.prepared.add(known.number)
-                self._tell_of_small_clients(site, known)
+        self._prepare(known, now.present)
         fields = {"request": "sum", "computation": known.number, "aggregation": now.aggregations}
         inputs = {site: tuple(each(self.workers.index(site)) for each in now.unsent) for site in now.present}
         now.unsent, now.aggregations = [], now.aggregations + 1

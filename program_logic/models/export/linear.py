@@ -64,7 +64,7 @@ def fold(model: Model, weights: Weights) -> Linear | None:
 
 def coefficient_rows(model: Model, linear: Linear) -> Iterator[list[Any]]:
     """The rows of coefficients.csv, with the header. Of a very large table, the columns with the largest weights."""
-    labels = [f"{label:.15g}" for label in model.spec.labels] if model.task.outputs > 1 else [""]
+    labels = list(map(model.features.label_name, model.spec.labels)) if model.task.outputs > 1 else [""]
     yield ["feature", *(f"coefficient_{label}".removesuffix("_") for label in labels), "clip_low", "clip_high"]
     yield ["(intercept)", *_shown(linear.intercept), "", ""]
     sizes = np.abs(linear.coefficients).max(axis=1)
@@ -91,7 +91,7 @@ def liblinear_lines(model: Model, weights: Weights) -> Iterator[str]:
     table, labels = np.vstack([linear.coefficients[1:], linear.intercept]), [int(label) for label in task.labels]
     header = ["solver_type L2R_L2LOSS_SVR", "nr_class 2"]
     if isinstance(task, tasks.Multiclass):
-        shift, solver = np.zeros(1), "MCSVM_CS"
+        shift, solver = task.decision_shift(), "MCSVM_CS"
         table[-1] += shift
         if len(labels) == 2:  # One column, for the label that is named first.
             table, labels = np.diff(table) if task.outputs == 2 else table, labels[::-1]

@@ -26,7 +26,7 @@ def assess(task: tasks.Task, total: _Total) -> dict[str, Any]:
 
     Returns:
       What `scores.finish` gives, and for a score NAME, where they are known, `NAME_baseline`, `NAME_low` and
-      `NAME_high`. With classes, also `calibration`; with two, also `by_threshold`.
+      `NAME_high`. With classes, also `calibration`; with two or in multilabel, also `by_threshold`.
     """
     finished = scores.finish(task, {name: tf.constant(value) for name, value in total.items()})
     found = {name: value.numpy() for name, value in finished.items()}
@@ -36,8 +36,8 @@ def assess(task: tasks.Task, total: _Total) -> dict[str, Any]:
             found[f"{name}_low"], found[f"{name}_high"] = np.sort(ends)
         if "odds" in total:
             found["calibration"] = _calibration(*total["odds"].sum(axis=1))
-        if isinstance(task, tasks.Binary):
-            found["by_threshold"] = _by_threshold(*total["odds"][:, 0])
+        if isinstance(task, tasks.Binary | tasks.Multilabel):
+            found["by_threshold"] = _by_threshold(*total["odds"].sum(axis=1))
     return found
 
 
@@ -123,7 +123,7 @@ def _probability(places: np.ndarray, bins: int) -> np.ndarray:
 
 
 def _by_threshold(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
-    """[n, 3]: rising thresholds on the higher label's score, and the precision and the recall above each."""
+    """[n, 3]: rising thresholds on the score, and the precision and the recall above each."""
     places = np.flatnonzero(positives)
     places = places[:: math.ceil(len(places) / _MOST_THRESHOLDS) or 1]
     used = np.flatnonzero(negatives + positives)

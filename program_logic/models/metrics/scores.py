@@ -8,6 +8,7 @@ Its interval follows from the totals.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 import tensorflow as tf
 
@@ -108,11 +109,11 @@ def partial_sums(task: tasks.Task, scored: Scored, clients: tf.Tensor) -> Sums:
 
 
 def loss_sums(task: tasks.Task, scored: Scored) -> tf.Tensor:
-    """float64[2]: the weighted loss, and the weight of the rows that have one."""
+    """float64[2]: the weighted loss, without class weights, and the weight of the rows that have one."""
     logits, labels, query, _, weight = scored
     if task.grouped:
         logits, labels, query, weight = ranking.lists(logits, labels, tf.unique(query)[1], weight)
-    losses, counts = map(_f64, task.losses(logits, labels, query))
+    losses, counts = map(_f64, attrs.evolve(task, class_shares=()).losses(logits, labels, query))
     return tf.stack([tf.reduce_sum(losses * counts * weight), tf.reduce_sum(counts * weight)])
 
 

@@ -58,11 +58,11 @@ def write(folder, task="binary", labels=None, rounds=50, width=12, architecture=
     arguments = {"privacy": None, "command": ["fedlight", "train"], **changes}
     evaluation = arguments.pop("evaluation", evaluate(model))
     findings = Findings(
-        evaluation or {}, arguments.pop("held_out", "test"), IMPORTANCE * bool(evaluation), Traffic(52, 4000)
+        model, evaluation or {}, arguments.pop("held_out", "test"), IMPORTANCE * bool(evaluation), Traffic(52, 4000)
     )
     if evaluation:
         (folder / "test.csv").write_text("round,loss,accuracy,auc\n10,0.6,0.5,nan\n50,0.5,0.6,\n")
-    report.write_report(folder / "report.html", metrics_dir=folder, model=model, findings=findings, **arguments)
+    report.write_report(folder / "report.html", metrics_dir=folder, findings=findings, **arguments)
     return Page((folder / "report.html").read_text()), evaluation
 
 

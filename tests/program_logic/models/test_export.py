@@ -159,7 +159,15 @@ def test_coefficients_are_in_the_users_units_also_for_a_blend_of_linear_models()
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"task": "multiclass"}, {"task": "multiclass", "labels": (3, 4)}, {"task": "regression"}, {"task": "ranking"}],
+    [
+        {},
+        {"task": "multiclass"},
+        {"task": "multiclass", "labels": (3, 4)},
+        {"decision_threshold": 0.8},
+        {"task": "multiclass", "class_shares": (0.9, 0.09, 0.01)},
+        {"task": "regression"},
+        {"task": "ranking"},
+    ],
 )
 def test_liblinear_gives_the_models_predictions(tmp_path, changes):
     if not shutil.which("liblinear-predict") and not os.environ.get("CI"):
