@@ -15,7 +15,9 @@ def run_page(shown_commands, tmp_path, as_svmlight):
     x = np.random.default_rng(0).normal(size=(1200, 4)).round(2)
     lines = as_svmlight(x, np.where(x[:, 1] > 0, 1, -1)).splitlines(keepends=True)
     (tmp_path / "all.svm").write_text("".join(lines))
-    (tmp_path / "new.svm").write_text("1:2\n1:-2\n")
+    table = (f"{row[0]},{row[1]},{'home' if row[1] > 0 else 'ward'}\n" for row in x)
+    (tmp_path / "all.csv").write_text("Age,Dose,Outcome\n" + "".join(table))
+    (tmp_path / "new.csv").write_text("Age,Dose\n0,2\n0,-2\n")
     (tmp_path / "DATA").mkdir()
     (tmp_path / "sample").symlink_to("DATA")
     for client in range(600):
@@ -44,10 +46,10 @@ def predictions():
 def test_the_readme_goes_from_one_file_to_scores_and_so_does_the_serving_page(run_page):
     run_page("README.md", but=("demo", "test"))  # The demo has its own test.
     assert summary("out")["test"]["accuracy"] > 0.95
-    assert predictions() == ["1", "-1"]
-    pathlib.Path("new.svm").write_text("1:-2\n")
+    assert predictions() == ["home", "ward"]
+    pathlib.Path("new.csv").write_text("Dose,Age\n-2,0\n")
     run_page("docs/serving.md")
-    assert predictions() == ["-1"]
+    assert predictions() == ["ward"]
 
 
 def test_the_partition_page(run_page):

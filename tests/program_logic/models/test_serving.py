@@ -165,7 +165,7 @@ def test_a_write_that_fails_raises_an_os_error(configured, tmp_path):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("assets.extra/fedlight.json", lambda old: old.replace(b'version": 1', b'version": 2'), "model format 2"),
+        ("assets.extra/fedlight.json", lambda old: old.replace(b'version": ', b'version": 9'), "model format 9"),
         ("assets.extra/fedlight.json", lambda old: old[:20], "damaged"),
         ("variables/variables.data-00000-of-00001", lambda old: bytes(len(old)), "damaged"),
         ("variables/variables.index", lambda old: b"", "damaged"),
