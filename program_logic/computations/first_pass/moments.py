@@ -13,6 +13,7 @@ from program_logic.models import model as model_lib
 from program_logic.models import scaling
 
 _ENOUGH_ROWS = 100_000  # For second moments, which cost the square of the dense columns for each row.
+_FEWEST_ROWS = 10  # The products of a smaller sample would give its rows away.
 
 
 class Moments(NamedTuple):
@@ -53,8 +54,10 @@ def count_moments(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> h
     )
 
     size, known = tf.shape(dense)[1], tf.concat([tf.cast(dense[0], tf.int32), [tf.int32.max]], 0)
-    chosen = row_sampling.held_out_rows(rows, argument[4], by_query=False) & (size > 0)
-    sample = rows.take(tf.reshape(tf.where(chosen), [-1]))
+    chosen = row_sampling.held_out_rows(rows, argument[4], by_query=False)
+    too_few = tf.math.count_nonzero(chosen) < _FEWEST_ROWS  # Then all rows count, each for that share.
+    sample = rows.take(tf.reshape(tf.where((chosen | too_few) & (size > 0)), [-1]))
+    sample = sample._replace(weight=sample.weight * tf.where(too_few, tf.cast(argument[4], tf.float32), 1))
     place, is_dense = counts.find(known, rows.columns)
     places = tf.where(is_dense, tf.cast(place, tf.int32), size)
 
