@@ -20,7 +20,7 @@ from program.outputs.record import RunRecord
 from program_logic import training
 from program_logic.models.export import linear
 from program_logic.models.metrics import names
-from program_logic.models.released import prediction
+from program_logic.models.released import score_rows
 from program_logic.review.findings import Findings
 from program_logic.training import TrainingResult
 
@@ -168,4 +168,4 @@ def write_table(path: pathlib.Path, rows: Iterable[Sequence[Any]]) -> None:
     ):
         writer = csv.writer(stream)
         for row in rows:
-            writer.writerow([prediction.as_text(cell) if isinstance(cell, str) else cell for cell in row])
+            writer.writerow([score_rows.as_text(cell) if isinstance(cell, str) else cell for cell in row])

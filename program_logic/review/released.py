@@ -1,10 +1,11 @@
 """A released model as a job, from which its computations can be built again, at a site too."""
 
 import json
+from typing import Any
 
 import attrs
 
-from program_logic import errors, processes
+from program_logic import errors, options, processes
 from program_logic import job as job_lib
 from program_logic.data.features import builtin_functions
 from program_logic.models.model import Weights
@@ -25,11 +26,20 @@ def load(directory: str, reading: job_lib.Reading, head: str | None = None) -> t
     record, (spec, weights) = model_files.read_record(directory), model_files.read_model(directory)
     if spec.architecture == "custom" and not head:
         raise errors.UserError(f"{directory} has a Keras head. Name its function with `head=FILE.py:FN`.")
-    features = record.features | {"weighted_labels": reading.weighted_labels}
+    features: dict[str, Any] = record.features | ({"weighted_labels": True} if reading.weighted_labels else {})
+    if table := features.get("table"):  # These files may call the label, the weight or the query something else.
+        named = {role: name for role in ("label", "weight", "query") if (name := getattr(reading, f"{role}_column"))}
+        target = table["target"] | {"name": named.get("label", table["label"])}
+        features["table"] = table | named | {"target": target}
+    elif reading.label_column:
+        raise errors.UserError(f"{directory} was trained on svmlight files, so `label_column` does not apply.")
+    if reading.missing_values and not (table or features.get("missing_values")):
+        raise errors.UserError(f"{directory} was trained without `missing_values`, so it cannot fill them in.")
+    features["missing_values"] = [*features.get("missing_values", ()), *options.split_list(reading.missing_values)]
     if reading.repeated_indices != "error":
         features["repeated_indices"] = reading.repeated_indices
     job = job_lib.Job(
-        attrs.evolve(reading, feature_config=None),
+        attrs.evolve(reading, feature_config=None, feature_names=None),
         job_lib.Model(model=head if head and spec.architecture == "custom" else "linear"),
         released=json.loads(json.dumps({"spec": attrs.asdict(spec), "features": features})),
     )

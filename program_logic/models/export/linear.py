@@ -108,6 +108,8 @@ def _obstacle(model: Model, linear: Linear | None) -> str | None:
         return "it is not linear, as `model=linear` would be"
     if spec.sparse_scaling == "tf_idf":
         return "its tf-idf scaling cannot be folded into weights, as that of `feature_scaling=max_abs` can"
+    if features.table or features.missing_values:
+        return "it reads the columns of a CSV file" if features.table else "it fills in `missing_values`"
     if features.hash_buckets:
         return "it hashes its indices, with `hash_buckets`"
     if computed := [f.node_name for f in features.config.features if f.trainable and (f.steps or not f.indices)]:

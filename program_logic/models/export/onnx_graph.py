@@ -10,7 +10,9 @@ import tf2onnx
 
 from program_logic import errors
 from program_logic.data.features import layout
-from program_logic.models import scaling
+from program_logic.data.features.features import Features
+from program_logic.models import scaling, tasks
+from program_logic.models.export import onnx_columns
 from program_logic.models.model import Model, Weights
 
 MOST_DENSE_INPUTS = 100_000
@@ -21,7 +23,8 @@ def to_onnx(model: Model, weights: Weights) -> onnx.ModelProto:
     """A graph with the SavedModel's outputs `prediction` and `scores`.
 
     Its input is `features`, float32[N, highest index + 1]. Past `MOST_DENSE_INPUTS` columns the inputs are `indices`,
-    int64[N, K], and `values`, float32[N, K], where a shorter row is padded with values of 0.
+    int64[N, K], and `values`, float32[N, K], where a shorter row is padded with values of 0. A model of a
+    table takes a vector for each column: see `onnx_columns`.
 
     Raises:
       UserError: If some preprocessing cannot be exported. It is named.
@@ -33,7 +36,20 @@ def to_onnx(model: Model, weights: Weights) -> onnx.ModelProto:
     blocks = plan.blocks
     for block in blocks:
         _check(block, is_wide=inputs > MOST_DENSE_INPUTS)
+    if features.table:
+        table = features.table
+
+        def from_cells(cells: tf.Tensor) -> dict[str, tf.Tensor]:
+            outputs = _from_matrix(model, weights, onnx_columns.encode(table, features.missing_values, cells))
+            if table.label_names and isinstance(model.task, tasks.Multiclass):
+                outputs["prediction"] = tf.gather(table.label_names, tf.cast(outputs["prediction"], tf.int32))
+            return outputs
+
+        graph = _convert(from_cells, [tf.TensorSpec([None, len(table.columns)], tf.float32, "cells")], "the model")
+        return onnx_columns.with_named_inputs(graph, table, features.missing_values)
     if inputs > MOST_DENSE_INPUTS:
+        if features.missing_values:
+            raise _refusal(f"`missing_values` in a model of more than {MOST_DENSE_INPUTS:,} columns")
         signature = [
             tf.TensorSpec([None, None], tf.int64, "indices"),
             tf.TensorSpec([None, None], tf.float32, "values"),
@@ -42,7 +58,7 @@ def to_onnx(model: Model, weights: Weights) -> onnx.ModelProto:
     # A feature that no training row held may lie past the table.
     inputs = max([inputs, *(block.feature.indices.stop for block in blocks if block.columns)])
     return _convert(
-        lambda matrix: _from_matrix(model, weights, _columns(plan, matrix)[:, : model.spec.width]),
+        lambda matrix: _from_matrix(model, weights, _columns(features, plan, matrix)[:, : model.spec.width]),
         [tf.TensorSpec([None, inputs], tf.float32, "features")],
         "the model",
     )
@@ -51,7 +67,7 @@ def to_onnx(model: Model, weights: Weights) -> onnx.ModelProto:
 def _check(block: layout.Block, is_wide: bool) -> None:
     what = f"the feature {block.feature.node_name}"
     if not block.feature.indices or block.pipeline.gives_text:
-        raise _refusal(f"{what}, which is not made of numbers at indices")
+        raise _refusal(f"{what}, which a feature config reads from text or from a field")
     what += f" ({', '.join(step.fn for step in block.feature.steps)})"
     if is_wide:
         raise _refusal(f"{what} in a model of more than {MOST_DENSE_INPUTS:,} columns")
@@ -63,8 +79,16 @@ def _preprocess(block: layout.Block, matrix: tf.Tensor) -> tf.Tensor:
     return tf.reshape(block.pipeline(values)[0], [-1, matrix.shape[1] * block.pipeline.size])
 
 
-def _columns(plan: layout.Layout, matrix: tf.Tensor) -> tf.Tensor:
-    """What `layout.derive` gives, for dense rows: the derived columns, and then those of the indices."""
+def _columns(features: Features, plan: layout.Layout, matrix: tf.Tensor) -> tf.Tensor:
+    """What `Features.columns` gives, for dense rows: the derived columns, flags for gaps, and the indices' own."""
+    flags = matrix[:, :0]
+    if features.missing_values:
+        centres, missing = np.zeros(matrix.shape[1], np.float32), onnx_columns.gaps(matrix, features.missing_values)
+        for index, centre, _ in features.centres or ():
+            centres[index : index + 1] = centre
+        if flagged := [index for index, _, has_flag in features.centres or () if has_flag]:
+            flags = tf.gather(tf.cast(missing, tf.float32), flagged, axis=1)
+        matrix = tf.where(missing, centres, matrix)
     blocks, passed = plan.blocks, matrix
     if plan.named.size > plan.plain.size:
         with tf.init_scope():
@@ -80,7 +104,7 @@ def _columns(plan: layout.Layout, matrix: tf.Tensor) -> tf.Tensor:
         if start < matrix.shape[1]:
             own += [passed[:, done:start], _preprocess(block, matrix[:, start:stop])]
             done = stop
-    return tf.concat([part for part in (*derived, *own, passed[:, done:]) if part.shape[1]], axis=1)
+    return tf.concat([part for part in (*derived, flags, *own, passed[:, done:]) if part.shape[1]], axis=1)
 
 
 def _from_matrix(model: Model, weights: Weights, matrix: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -121,13 +145,14 @@ def _outputs(model: Model, weights: Weights, hidden: tf.Tensor, dense: tf.Tensor
 
 
 def _convert(function: Any, signature: list[tf.TensorSpec], what: str) -> onnx.ModelProto:
+    handlers = {"MulNoNan": _multiply, "SelectV2": _select, "Bucketize": _bucketize}
     traced = tf.function(lambda *inputs: function(*inputs), autograph=False)
     try:
         proto, _ = tf2onnx.convert.from_function(
             traced,
             signature,
             opset=_OPSET,
-            custom_op_handlers={"MulNoNan": (_multiply, []), "Bucketize": (_bucketize, [])},
+            custom_op_handlers={op: (handler, []) for op, handler in handlers.items()},
         )
         onnx.checker.check_model(proto, full_check=True)  # tf2onnx only logs an op that it cannot convert.
     except (ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -137,6 +162,10 @@ def _convert(function: Any, signature: list[tf.TensorSpec], what: str) -> onnx.M
 
 def _multiply(graph: Any, node: Any, *_: Any) -> None:
     node.type = "Mul"  # The two differ only on infinite inputs.
+
+
+def _select(graph: Any, node: Any, *_: Any) -> None:
+    node.type = "Where"  # tf2onnx would multiply by the mask, which lets a NaN through.
 
 
 def _bucketize(graph: Any, node: Any, *_: Any) -> None:

@@ -11,9 +11,11 @@ import pytest
 import tensorflow as tf
 
 import program_logic as fl
+from program_logic.data.tables import schema
 from program_logic.models import candidates, scaling
 from program_logic.models.export import linear, onnx_graph
 from program_logic.models.model import Weights
+from program_logic.models.released import serving_inputs
 
 LABELS = {"binary": (-1, 1), "multiclass": (2, 5, 9), "multilabel": (0, 1, 2), "regression": (), "ranking": ()}
 DENSE = [1, 2, 4]
@@ -182,3 +184,48 @@ def test_liblinear_gives_the_models_predictions(tmp_path, changes):
     np.testing.assert_allclose(found[:, 0], expected["prediction"], atol=1e-3)
     if flags:
         np.testing.assert_allclose(found[:, :0:-1], expected["scores"], atol=1e-4)
+
+
+def test_onnx_takes_a_tables_columns_by_name(tmp_path):
+    columns = (
+        schema.Column("age (years)", schema.NUMBER, 40),
+        schema.Column("Ward", schema.CATEGORY, 0, ("North", "süd")),
+        schema.Column("scores", schema.BOOLEAN, 0.25),
+        schema.Column("seen", schema.DATE, 3),
+    )
+    table = schema.Table("outcome", target=schema.Column("outcome", schema.CATEGORY, 0, ("no", "yes")), columns=columns)
+    features = fl.Features(table=table, missing_values=("-999",))
+    model, weights = build(features=features, width=features.width, labels=(0, 1), sparse="factor", dense_columns=())
+    weights.non_trainable[0][0], weights.trainable[1][0] = 0.02, 0
+    wards = ["North", "SÜD", "elsewhere", "", "n/a", "-999"]
+    cells = {
+        "age (years)": ["30", "-999", "", "0", "55", "1"],
+        "Ward": wards,
+        "scores": ["yes", "no", "", "yes", "no", "no"],
+        "seen": ["1970-01-02", "", "1970-01-01", "1970-01-05", "1969-12-25", "1970-01-02"],
+    }
+    numbers = {
+        "age (years)": [30, -999, np.nan, 0, 55, 1],
+        "scores_input": [1, 0, np.nan, 1, 0, 0],
+        "seen": [1, np.nan, 0, 4, -7, 1],
+    }
+    fl.export_model(tmp_path, model, weights)
+    loaded = tf.saved_model.load(str(tmp_path))
+    names = serving_inputs.input_names([column.name for column in columns])
+    expected = loaded.signatures["serving_columns"](**dict(zip(names, map(tf.constant, cells.values()), strict=True)))
+    session = onnxruntime.InferenceSession(onnx_graph.to_onnx(model, weights).SerializeToString())
+    inputs = {"Ward": np.array(wards, object), **{name: np.float32(values) for name, values in numbers.items()}}
+    prediction, scores = session.run(["prediction", "scores"], inputs)
+    assert [label.encode() for label in prediction] == expected["prediction"].numpy().tolist()
+    np.testing.assert_allclose(scores, expected["scores"], atol=1e-4)
+    with pytest.raises(fl.UserError, match="CSV"):
+        linear.liblinear_lines(model, weights)
+
+
+def test_onnx_fills_in_missing_values(tmp_path):
+    features = fl.Features(missing_values=("-999",), centres=[(1, 0.5, True), (3, -2, False), (5, 1, True)])
+    model, weights = build(features=features, width=features.offset + 8, dense_columns=())
+    weights.non_trainable[0][0] = 1
+    x = X[:4] * [1, 1, 0, 1, 0, 1, 1, 1]
+    x[[0, 1, 2, 3], [1, 3, 5, 6]] = np.nan, -999, -999, np.nan
+    check_onnx(model, weights, served(tmp_path, model, weights, x), features=np.float32(x))
