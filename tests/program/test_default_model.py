@@ -101,6 +101,15 @@ def test_a_warm_start_reports_round_0_and_keeps_what_it_cannot_beat(rings, deal,
     np.testing.assert_allclose(scores(tmp_path, x), scores(first, x), atol=0.15)
 
 
+def test_auto_without_scaling_has_networks_and_is_a_warm_start_as_it_is(deal, tmp_path):
+    x = np.random.default_rng(0).normal(size=(300, 3)).round(2) * 5
+    given = {"train_data": deal(x, (x[:, 0] > 0) * 1), "total_rounds": 5}
+    first = program.train(**given, output_dir=tmp_path / "first", feature_scaling="none")["model"]
+    assert "network" in first["candidates"]
+    second = program.train(**given, output_dir=tmp_path / "second", warm_start=tmp_path / "first" / "model")["model"]
+    assert second["warm_start_loss"] == pytest.approx(first["validation_loss"], rel=1e-4)
+
+
 def test_linear_is_ridge_on_columns_that_move_together_in_any_units(deal, scores, tmp_path):
     rng = np.random.default_rng(0)
     tidy = rng.normal(size=(1500, 6))

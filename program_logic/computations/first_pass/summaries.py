@@ -34,7 +34,7 @@ class PopulationSummary:
         rows: how many rows there are in all.
         clients: how many clients hold them.
         warm: whether training begins from a trained model.
-        columns: what `feature_scaling=robust` needs; None with another scaling, or if a private run cannot afford it.
+        columns: what `feature_scaling=robust` and `model=auto` need; else None, as when a private run cannot afford it.
         client_sizes: int64[clients], for drawing clients by size: see `statistics.client_sizes`. None in a private
             run, or if the clients are few.
         weight: the sum of the rows' weights; None if that is not known.
@@ -120,7 +120,7 @@ async def survey(
         await check.against_each_other()
     if reason:
         labels.log_task(task, reason)
-    if declared.feature_scaling == "robust":
+    if declared.feature_scaling == "robust" or declared.architecture == "auto":
         columns = await columns_lib.summarise_columns(source, loader, found, summary.spec.width, needed)
         summary = attrs.evolve(summary, columns=columns)
     if len(source.clients) > _FEW_CLIENTS:
