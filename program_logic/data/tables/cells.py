@@ -14,8 +14,8 @@ from program_logic.data.svmlight import grammar
 from program_logic.data.tables import schema
 
 # Spreadsheets write truth values in their user's language.
-FALSE = ("0", "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar")
-TRUE = ("1", "true", "t", "yes", "y", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar")
+FALSE = ("0", "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar", "nein", "non")
+TRUE = ("1", "true", "t", "yes", "y", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "ja", "oui", "sí")
 
 _GROUPED = r"[+-]?[1-9]\d{0,2}(?:(?:,\d{2,3})*,\d{3}|(?:[ ']\d{3})+)(?:\.\d*)?"
 _NUMBER_SPELLINGS = [
@@ -35,7 +35,7 @@ _DATE_SPELLINGS = [
     (rf"(?:[a-z]+,? )?{_DAY}[-./ ]*{_MONTH}[-,/ ]*{_YEAR}", r"\3|\2|\1|0"),
     (rf"(?:[a-z]+,? )?{_MONTH}[- ]{_DAY}[-, ]+{_YEAR}", r"\3|\1|\2|0"),
 ]
-_TIME = r"[t, ]+(\d\d?):(\d\d)(?::(\d\d(?:\.\d{1,9})?))? ?(?:([ap])m)? ?(?:z|utc|([+-])(\d\d):?(\d\d)?)?$"
+_TIME = r"[t,: ]+(\d\d?):(\d\d)(?::(\d\d(?:\.\d{1,9})?))? ?(?:([ap])m)? ?(?:z|utc|([+-])(\d\d):?(\d\d)?)?$"
 _LAST_SHORT_YEAR = 39  # 39 is 2039, and 40 is 1940.
 
 

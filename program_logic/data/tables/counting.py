@@ -22,6 +22,10 @@ FEW_IDS = 50  # So many values of a column such as `ward_id` are categories.
 STEPS_AN_OCTAVE = 16
 _ENOUGH = 20  # Cells, for one file to say what a column is like.
 _LONGEST_VALUE = 100
+_THINGS = (  # That are numbered.
+    *("", "patient", "subject", "encounter", "member", "user", "customer"),
+    *("record", "row", "case", "serial", "account", "order", "invoice", "phone"),
+)
 _TRUTHS = {word.encode() for word in cells.FALSE + cells.TRUE}
 # Quick tests that spare most text a closer look.
 _MAY_BE = {
@@ -51,8 +55,8 @@ def is_named_like_an_id(name: str) -> bool:
     spaced = "".join(f" {c}" if c.isupper() and name[at - 1 : at].islower() else c for at, c in enumerate(name))
     words = "".join(c if c.isalnum() or c == "#" else " " for c in spaced).lower().split() or [""]
     numbered = words[-1] in ("no", "nr", "nbr", "num", "number", "#", "key", "index")
-    things = "", "patient", "record", "row", "case", "serial", "account", "customer", "order", "invoice", "phone"
-    return words[-1] in ("id", "uuid", "guid", "mrn", "ssn") or (numbered and ["", *words][-2] in things)
+    is_id = words[-1] in ("uuid", "guid", "mrn", "ssn", *(f"{thing}id" for thing in _THINGS))
+    return is_id or (numbered and ["", *words][-2] in _THINGS) or words == ["unnamed", "0"]  # The last is from pandas.
 
 
 def count_column(reader: values.Values, chunk: Chunk, name: str, categorical: bool, is_label: bool) -> Iterator[Count]:
@@ -85,8 +89,10 @@ def count_column(reader: values.Values, chunk: Chunk, name: str, categorical: bo
     measured = (measured and classes.get(TEXT, 0) < 0.1 * total) or classes.get(schema.DATE, 0) > total / 2
     if categorical or not measured:
         yield from ((["value", key, text], count, count) for text, count in held.items())
-    if len(found) and not categorical:
-        yield from _count_numbers(key, found, series, kinds.get(schema.NUMBER, 0))
+    # Ids need no centre, and their median would be one person's id.
+    if len(found) and not categorical and (is_label or not is_named_like_an_id(name)):
+        is_first = key == next(filter(None, reader.header.keys))
+        yield from _count_numbers(key, found, series, kinds.get(schema.NUMBER, 0), is_first)
 
 
 def _classify(
@@ -144,7 +150,9 @@ def _only_class(classes: dict[str, int]) -> str | None:
     return None
 
 
-def _count_numbers(key: str, ascending: np.ndarray, series: pd.Series, distinct: int) -> Iterator[Count]:
+def _count_numbers(
+    key: str, ascending: np.ndarray, series: pd.Series, distinct: int, is_first: bool
+) -> Iterator[Count]:
     count = len(ascending)
     low, median, high = (float(ascending[int(level * count)]) for level in (0.25, 0.5, 0.75))
     # The centre is the mean of the clients' medians. A private run takes the median of their first digits instead.
@@ -154,6 +162,8 @@ def _count_numbers(key: str, ascending: np.ndarray, series: pd.Series, distinct:
     if count >= _ENOUGH and distinct >= 5 and low > 0:
         yield ["quartiles", key, *(round(STEPS_AN_OCTAVE * math.log2(x)) for x in (low, median, high))], 1, count
     if series.dtype.kind in "iuf" and count >= _ENOUGH and not (ascending % 1).any():
+        # A file that is sorted by an amount rises too, but unevenly, and seldom in its first column.
         rising = series.is_monotonic_increasing and distinct == len(series)
+        rising &= is_first or not np.ptp(np.diff(ascending))
         if rising or ascending[-1] - ascending[0] + 1 == distinct == count:
             yield ["serial", key], count, None

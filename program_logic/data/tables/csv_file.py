@@ -1,9 +1,11 @@
 """A CSV or TSV file as a spreadsheet saves it. This finds its header and notation, and pandas parses the rest."""
 
+import codecs
 import collections
 import csv
 import io
 import itertools
+import math
 import re
 import statistics
 import warnings
@@ -24,7 +26,8 @@ _DECIMAL = (
     r"(?m)^[^\w\n.,]*(?:[\d {1}]*{0}(?:\d\d?|\d{{4,}})|(?:0|\d{{4,}}|\d+{1}\d{{3}}){0}\d+)(?:[eE][-+]?\d+)?[^\w\n.,]*$"
 )
 _COMMA_NUMBER, _POINT_NUMBER = re.compile(_DECIMAL.format(",", r"\.")), re.compile(_DECIMAL.format(r"\.", ","))
-_TOTALS = ("total", "totals", "grand total", "sum")
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean", "summe", "gesamt", "totaal", "totale")
+_FOOTER_ROWS, _LEAST_ADDENDS = 10, 10
 NOT_UTF8 = "this is not UTF-8 text; save it as CSV UTF-8"
 OPEN_QUOTE = "a quotation mark is never closed"
 
@@ -88,8 +91,11 @@ def read_header(stream: BinaryIO, wanted: Sequence[str]) -> tuple[Header, Binary
     The header is the row with most of the `wanted` names. If none is wanted, it is the first that is about full.
     """
     opening = stream.read(_OPENING_BYTES)
+    if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        stream = io.BufferedReader(_FromUtf16(io.BufferedReader(_Prefixed(opening, stream))))
+        opening = stream.read(_OPENING_BYTES)
     lines = opening.splitlines(keepends=True)[: 4 * (_TITLE_ROWS + _SAMPLE_ROWS)]
-    if b"\0" in opening[:4096] or opening.startswith((b"\xff\xfe", b"\xfe\xff")):
+    if b"\0" in opening[:16]:
         raise TableFault(1, "this is a workbook, not CSV; save it as CSV UTF-8" if opening[:2] == b"PK" else NOT_UTF8)
     texts = [line.decode("utf-8-sig" if at == 0 else "utf-8", "replace") for at, line in enumerate(lines)]
     keys, top = {schema.key(name) for name in wanted}, "".join(texts[:_TITLE_ROWS])
@@ -125,7 +131,7 @@ def records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, int, li
 def read_chunks(
     header: Header, rows: Any, as_text: Collection[str] = (), as_written: Collection[str] = (), size: int = 2**31
 ) -> Iterator[Chunk]:
-    """The rows, `size` at a time. Empty rows, repeated headers and a last row of totals are left out.
+    """The rows, `size` at a time. Empty rows, repeated headers, and totals and notes at the end are left out.
 
     A column is numbers if all its cells are plain ones, and otherwise text. Missing cells are NaN.
 
@@ -162,7 +168,7 @@ def read_chunks(
         ) as reader:
             for frame in reader:
                 series = [_of_one_type(column, mark) for _, column in frame.items()]
-                lines, line = _lines(series if rows.raw.unusual else [], len(frame), line)
+                lines, line = _lines(series if rows.raw.unusual else [], len(frame), line, header)
                 for column in series[len(keys) :]:
                     refuse(column.notna().to_numpy(), lines, too_many_cells(header))
                 chunk = Chunk({key: column for key, column in zip(keys, series, strict=False) if key}, lines)
@@ -221,23 +227,31 @@ def _of_one_type(column: pd.Series, decimal_mark: str) -> pd.Series:
     return column.map(lambda x: x if isinstance(x, str) else str(x).replace(".", decimal_mark), na_action="ignore")
 
 
-def _lines(series: list[pd.Series], count: int, first: int) -> tuple[np.ndarray, int]:
-    """Each row's first line, and the line after the last row. It also checks that the text was UTF-8."""
-    heights, garbled = np.ones(count, np.int64), np.zeros(count, bool)
+def _lines(series: list[pd.Series], count: int, first: int, header: Header) -> tuple[np.ndarray, int]:
+    """Each row's first line, and the line after the last row. It also checks the encoding and the quotation marks."""
+    heights, garbled, swallowing = np.ones(count, np.int64), np.zeros(count, bool), np.zeros(count, bool)
     for column in series:
         if column.dtype == object:
             text = "".join(map(str, column.to_numpy()))
             if "\n" in text or "\r" in text:
-                heights += column.astype(str).str.count(r"\r\n?|\n").to_numpy()
+                breaks = column.astype(str).str.count(r"\r\n?|\n").to_numpy()
+                heights += breaks
+                swallowing[breaks > 2] |= np.array([_holds_rows(cell, header) for cell in column[breaks > 2]], bool)
             if "\ufffd" in text:
                 garbled |= column.astype(str).str.contains("\ufffd").to_numpy()
     lines = first + np.cumsum(heights) - heights
     refuse(garbled, lines, NOT_UTF8)
+    refuse(swallowing, lines, f"{OPEN_QUOTE} in this row, and takes in the rows after it")
     return lines, first + int(heights.sum())
 
 
+def _holds_rows(cell: str, header: Header) -> bool:
+    marks = len(header.names) - 1
+    return marks > 2 and all(line.count(header.delimiter) == marks for line in re.split(r"\r\n?|\n", cell)[1:-1])
+
+
 def _not_data(series: list[pd.Series], keys: list[str], last: bool) -> np.ndarray:
-    """bool[rows]: empty rows, the headers of joined files, and a sum below the `last` row."""
+    """bool[rows]: empty rows, the headers of joined files, and the footer of the `last` chunk."""
     empty = np.arange(len(series[0]))
     for column in series:
         empty = empty[pd.isna(column.to_numpy()[empty])]
@@ -250,11 +264,33 @@ def _not_data(series: list[pd.Series], keys: list[str], last: bool) -> np.ndarra
             codes, texts = pd.factorize(values[repeated])
             repeated = repeated[np.isin(codes, [at for at, text in enumerate(texts) if schema.key(str(text)) == key])]
         found[repeated] = True
-    if last and len(rows := np.flatnonzero(~found)) > 1:
-        values = next(column.to_numpy() for column in series if pd.notna(column.iloc[rows[-1]]))
-        word = values[rows[-1]]
-        found[rows[-1]] = isinstance(word, str) and word.strip(" :").lower() in _TOTALS and (values == word).sum() == 1
+    if last:
+        found[list(_footer([column.to_numpy() for column in series], found))] = True
     return found
+
+
+def _footer(columns: list[np.ndarray], empty: np.ndarray) -> Iterator[int]:
+    """From the end: rows of totals, known by their word or by adding up, and notes below an empty row."""
+    notes: list[int] = []
+    for row in np.flatnonzero(~empty)[:0:-1][:_FOOTER_ROWS]:
+        filled = [values for values in columns if pd.notna(values[row])]
+        word = filled[0][row]
+        stands_alone = isinstance(word, str) and (filled[0] == word).sum() == 1
+        if (stands_alone and word.strip(" :").lower() in _TOTALS) or any(_adds_up(each[: row + 1]) for each in filled):
+            yield from (row, *notes)
+        elif stands_alone and len(filled) == 1 and len(columns) > 2:
+            notes.append(row)
+            yield from notes if empty[row - 1] else ()
+        else:
+            return
+
+
+def _adds_up(values: np.ndarray) -> bool:
+    """Whether the last value is the sum of the others. Among many of one sign, that is no accident."""
+    if values.dtype.kind not in "iuf" or (values[:-1] >= values[-1]).any() or (values < 0).any():
+        return False
+    addends = values[:-1][values[:-1] > 0]
+    return len(addends) >= _LEAST_ADDENDS and math.isclose(addends.sum(dtype=float), values[-1], rel_tol=1e-6)
 
 
 def refuse(bad: np.ndarray, lines: np.ndarray, cause: str) -> None:
@@ -281,3 +317,19 @@ class _Prefixed(io.RawIOBase):
         self.unusual |= b'"' in data or not data.isascii()
         buffer[: len(data)] = data
         return len(data)
+
+
+class _FromUtf16(io.RawIOBase):
+    """UTF-16 text as UTF-8. Excel's "Unicode Text" and Windows PowerShell write it."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._text, self._ready = io.TextIOWrapper(stream, "utf-16", "replace", newline=""), io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._ready.readinto(buffer):
+            return count
+        self._ready = io.BytesIO(self._text.read(_OPENING_BYTES).encode())
+        return self._ready.readinto(buffer)

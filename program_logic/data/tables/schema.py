@@ -15,7 +15,7 @@ from program_logic.data import limits
 
 NUMBER, BOOLEAN, DATE, CATEGORY = KINDS = "number", "boolean", "date", "category"
 WORDS = {NUMBER: "a number", BOOLEAN: "true or false", DATE: "a date"}
-MISSING = ("", "NA", "N/A", "#N/A", "NULL", "NaN", "?")  # In any case.
+MISSING = ("", "NA", "N/A", "#N/A", "<NA>", "NULL", "#NULL!", "\\N", "NaN", "?", ".")  # In any case.
 
 
 @functools.lru_cache(maxsize=2**14)

@@ -15,6 +15,9 @@ from program_logic.data.tables import cells, csv_file, schema
 from program_logic.data.tables.csv_file import Chunk, refuse
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_LONG_YEAR = re.compile(r"\d{4}").search
+_DAYS_TO_1950, _DAYS_TO_2030 = -7305, 21915
+_FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _LARGEST = float(np.finfo(np.float32).max)
 _MANY = 1000  # Distinct values, past which pandas reads dates faster than `cells.days`.
 _ADVICE = "mend it, list it in `missing_values`, or name the column in `categorical_columns` or `ignore_columns`"
@@ -114,6 +117,8 @@ class Values:
 
     def readings(self, kind: str, texts: np.ndarray) -> np.ndarray:
         """float64[2, n]: as `cells.numbers` or `cells.days` gives them."""
+        if not "".join(texts).isascii():
+            texts = np.array([text.translate(_FROM_FULL_WIDTH) for text in texts], object)
         if kind == schema.BOOLEAN:
             return np.tile(apply(cells.booleans, texts), (2, 1))
         if kind == schema.DATE and len(texts) > _MANY and _ISO_DATE.match(texts[0]):
@@ -161,4 +166,8 @@ class Values:
             else "a number whose comma or point could mark decimals or thousands; save it without thousands marks"
         )
         refuse(each.spread(ambiguous, False), lines, f"the column {column.name} holds {cause}")
+        if column.kind == schema.DATE and (found < _DAYS_TO_1950).any():  # As dates of birth, where 35 is not 2035.
+            late = [day >= _DAYS_TO_2030 and not _LONG_YEAR(text) for day, text in zip(found, each.texts, strict=True)]
+            cause = "a year of two digits that could be in either century; write dates as 2024-12-31"
+            refuse(each.spread(np.array(late), False), lines, f"the column {column.name} holds {cause}")
         return each.spread(found)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from program_logic import errors
+from program_logic.data.tables import schema
 
 RNG = np.random.default_rng(0)
 
@@ -27,6 +28,9 @@ KINDS = {
     "free text": ("x", [f"note {n}" for n in range(200)], None),
     "empty": ("x", [""] * 200, None),
     "numeric ids": ("patientID", RNG.permutation(10**6)[:200], None),
+    "ids in one word": ("PATIENTID", RNG.permutation(10**6)[:200], None),
+    "an index of pandas": ("Unnamed: 0", RNG.permutation(10**6)[:200], None),
+    "sorted amounts": ("x", np.sort(RNG.permutation(10**6)[:200]), "number"),
     "repeated ids": ("patient_no", [f"P{n % 60}" for n in range(600)], None),
     "few ids": ("ward_id", RNG.integers(0, 20, 600), "category"),
     "an index that is measured": ("body mass index", RNG.integers(15, 90, 200), "number"),
@@ -44,6 +48,16 @@ def test_row_numbers_are_left_out_by_name(files_of, agree, caplog):
     with caplog.at_level("INFO", "fedlight"):
         assert [each.name for each in agree(files_of(column(range(50)), column(range(90, 900, 7)))).columns] == ["z"]
     assert "left out, as ids or free text: x." in caplog.text
+
+
+def test_a_rising_first_column_is_ids(files_of, agree):
+    content = "ref,x,y\n" + "".join(f"{n * n},{n % 3},{n % 2}\n" for n in range(50))
+    assert [each.name for each in agree(files_of(content)).columns] == ["x"]
+
+
+def test_no_count_gives_away_the_middle_id(files_of, read):
+    counts = read(schema.Table("y"), *files_of(column(RNG.permutation(10**6)[:200], "SSN"))).counts
+    assert b'["centre", "z"]' in counts and b'["centre", "ssn"]' not in counts
 
 
 def test_rare_categories_have_no_column_and_numbers_can_be_declared_categories(files_of, agree):

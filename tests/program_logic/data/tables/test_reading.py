@@ -63,6 +63,7 @@ SAVED = {
     "cr": text(lineterminator="\r"),
     "no last line end": text().rstrip(),
     "gzip": gzip.compress(text().encode()),
+    "unicode text": text(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
     "tabs": text(delimiter="\t"),
     "pipes": text(delimiter="|"),
     "all quoted": text(quoting=csv.QUOTE_ALL),
@@ -71,13 +72,15 @@ SAVED = {
     "decimal commas in quotes": changed(lambda cell: cell.replace(".", ","), "Amount", "Share"),
     "points for thousands": changed(with_comma, "Amount", "Share", delimiter=";"),
     "currency": changed(lambda cell: f"${float(cell):,.2f}" if cell[0] != "-" else f"(${cell[1:]})", "Amount"),
+    "full-width digits": changed(lambda cell: "".join(chr(ord(c) + 0xFEE0) for c in cell), "Amount", "Admitted"),
+    "a nul after cells": changed(lambda cell: cell + "\0", "Amount", "Ward"),
     "percent": changed(lambda cell: f"{float(cell):.0%}", "Share"),
     "spaces": text([[f" {cell} " for cell in row] for row in [HEADER, *ROWS]]),
     "spaces before quotes": text(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "upper case and reversed": text([[cell.upper() for cell in row[::-1]] for row in [HEADER, *ROWS]]),
     **{
         f"gaps as {word}": text([[cell or word for cell in row] for row in [HEADER, *ROWS]])
-        for word in ["NA", "n/a", "Null ", "NaN", "?"]
+        for word in ["NA", "n/a", "Null ", "NaN", "?", ".", "\\N", "<NA>"]
     },
     "title": text([["Admissions, by y; first quarter", *BLANK[1:]], ["Exported", "2024-01-31"], BLANK, HEADER, *ROWS]),
     "empty rows": "\n" + text([HEADER, BLANK, *ROWS[:9], [], BLANK, *ROWS[9:], BLANK, []]),
@@ -87,13 +90,17 @@ SAVED = {
     "line ends in cells": changed(lambda cell: cell.replace(" ", "\r\n"), "Note", "Ward").replace("Share", '"Share\n"'),
     "joined files": text([HEADER, *ROWS[:30]]) + "\ufeff" + text([HEADER, *ROWS[30:]]),
     "a total": text([HEADER, *ROWS, ["Total", "9999", *BLANK[3:], "60"], BLANK]),
+    "totals and notes": text(
+        [HEADER, *ROWS, ["Total", *BLANK[2:], "60"], ["Mean", "9", *BLANK[3:], "1"], BLANK, [*BLANK[1:], "Ward 3"]]
+    ),
+    "a sum without a word": text([HEADER, *ROWS, ["", "", f"{sum(float(r[2]) for r in ROWS):.2f}", *BLANK[4:], "60"]]),
     "rows without a label": text([HEADER, ["", "euros", *BLANK[2:]], *ROWS, [*ROWS[0][:-1], "NA"]]),
     "decomposed accents": unicodedata.normalize("NFD", text()),
     "yes and no": changed({"true": "Yes", "false": "No"}.get, "Smoker"),
     "bits": changed({"true": "1.0", "false": "0.0"}.get, "Smoker"),
     **{
         spelling: dated(spelling)
-        for spelling in ["%d/%m/%Y", "%-m/%-d/%y", "%d.%m.%Y", "%d-%b-%y", "%Y-%m-%d 00:00:00"]
+        for spelling in ["%d/%m/%Y", "%-m/%-d/%y", "%d.%m.%Y", "%d-%b-%y", "%Y-%m-%d 00:00:00", "%d%b%Y:00:00:00"]
     },
 }
 
@@ -148,7 +155,9 @@ TABLE = schema.Table("y", target=Column("y"), columns=(Column("x"), Column("day"
         ("y,day\n1,1/1/2024\n1,1/2/2024\n", "3: the column day holds a date whose day and month could be"),
         ("y,day\n1,13/1/2024\n1,1/13/2024\n1,1/2/2024\n", "4: the column day holds a date whose day and month"),
         (b"y,x,n\n1,2,\n1,2,secr\xe9t\n", "3: this is not UTF-8"),
-        ("y,x\n".encode("utf-16"), "1: this is not UTF-8"),
+        ("y,day\n1,31.1.41\n1,31.1.2038\n1,31.1.38\n", "4: the column day holds a year of two digits"),
+        ('y,x,a,b\n1,2,"secret,4\n' + "1,2,3,4\n" * 2 + '1,2,3",4\n', "2: a quotation mark is never closed in this"),
+        ("y,x\n".encode("utf-16-le"), "1: this is not UTF-8"),
         (b"PK\x03\x04\0\0", "1: this is a workbook"),
         (gzip.compress(b"y,x\n1,2\n", mtime=0)[:-4], "0: the archive is truncated"),
         ("y," + ",".join(f"c{n}" for n in range(limits.MAX_TABLE_COLUMNS)), "1: the header has more than the limit"),
@@ -173,6 +182,12 @@ def test_a_fault_names_its_line_and_column_and_quotes_no_cell(content, fault, fi
 )
 def test_the_rest_of_the_file_says_what_a_comma_or_point_means(content, expected, files_of, read):
     np.testing.assert_array_equal(read(TABLE, *files_of(content)).matrix[:, 0], np.float32(expected))
+
+
+def test_last_rows_that_only_resemble_a_footer_are_data(files_of, read):
+    for last in "1,Max,21\n", "1,,\n", "1,Total,5\n1,Ann,5\n", '1,"a,b\nc\nd\ne",5\n':
+        content = "y,name,x\n" + "0,Bob,1\n" * 20 + last
+        assert read(TABLE, *files_of(content)).labels.sum() == last.count("1,") > 0
 
 
 @pytest.mark.filterwarnings("ignore::pandas.errors.DtypeWarning")
