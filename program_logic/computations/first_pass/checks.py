@@ -19,6 +19,7 @@ from program_logic.models import alignment
 HAS_COLUMN, LACKS_COLUMN, HAS_LABEL = range(3)
 _MOST_NAMED = 5
 _COLUMNS_COMPARED = 256
+_ALIKE, _PLAINLY_ALIKE = 2, 16  # How many times farther apart than two spellings the classes lie, in squared distance.
 
 
 @attrs.frozen
@@ -73,8 +74,8 @@ class Checks:
                 f"{labels.show_labels(stray.keys, name)} (see {''.join(await self.files(HAS_LABEL, stray.keys[0]))}), "
                 f"and they alone would make the task {task}. Mend them or, if they are right, give `task={task}`."
             )
-        if task == "multiclass" and (lists := labels.two_spellings(self.found.label_sets, found.keys)):
-            marks = lists[0][0], np.setdiff1d(lists[1], lists[0])[-1]
+        for lists in labels.two_spellings(self.found.label_sets, found.keys) if task == "multiclass" else ():
+            marks = np.setdiff1d(*lists)[0], np.setdiff1d(lists[1], lists[0])[-1]
             usual = [each.tolist() for each in lists] == [[-1, 1], [0, 1]]
             if usual or await self._look_alike(lists, marks):
                 raise labels.spelling_error(
@@ -82,7 +83,10 @@ class Checks:
                 )
 
     async def _look_alike(self, lists: Sequence[np.ndarray], marks: Sequence[float]) -> bool:
-        """Whether the nth classes of the two lists have the same mean row, as different classes would not."""
+        """Whether the nth classes of the two lists have the same mean row, as different classes would not.
+
+        Two classes may also be in the opposite order, as 1 for yes and 2 for no are beside 0 and 1.
+        """
         columns, count = self.found.columns, len(lists[0])
         common = np.sort(columns.keys[np.argsort(-columns.counts, kind="stable")[:_COLUMNS_COMPARED]])
         found = await self._sum(count_class_sums, [*marks, count, *lists[0], *lists[1], *common])
@@ -94,9 +98,15 @@ class Checks:
         varies = variance > 1e-14 * squares.sum((0, 1)) / rows.sum()
         means = (sums / rows)[..., varies] / np.sqrt(variance[varies])
         noise = np.sum(1 / rows) * varies.sum()  # What sampling adds to the squared distance between the lists.
-        between_lists = np.sum((means[0] - means[1]) ** 2) - noise
         between_classes = np.sum((means - means.mean(axis=1, keepdims=True)) ** 2) - noise * (1 - 1 / count)
-        return bool(between_classes > 2 * max(between_lists, 0) + 8 * noise / np.sqrt(max(varies.sum(), 1) * count))
+        between_classes -= 8 * noise / np.sqrt(max(varies.sum(), 1) * count)
+
+        def match(order: slice, times: float) -> bool:
+            return bool(between_classes > times * max(np.sum((means[0] - means[1][order]) ** 2) - noise, 0))
+
+        # A label that is matched with itself is no evidence, and two classes that resemble each other are common.
+        in_order = match(slice(None), _PLAINLY_ALIKE if np.equal(*lists).any() else _ALIKE)
+        return in_order or (count == 2 and match(slice(None, None, -1), _PLAINLY_ALIKE))
 
     async def _per_file(self, outline: alignment.Outline, lowest: int) -> Histograms:
         found = await self._sum(count_mismatches, [lowest, *outline.vector()])
@@ -153,7 +163,9 @@ def count_class_sums(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -
     one, two, common = tf.split(argument[6:], [count, count, -1], num=3)
     in_one, in_two = (tf.gather(_holds_label(rows, argument[3 + side]), rows.client) for side in range(2))
     values = rows.flat_labels()
-    cells = tf.where(in_one, tf.searchsorted(one, values), tf.where(in_two, count + tf.searchsorted(two, values), -1))
+    (first, of_one), (second, of_two) = counts.find(one, values), counts.find(two, values)
+    cells = tf.where(in_two & of_two, count + tf.cast(second, tf.int32), -1)
+    cells = tf.where(in_one & of_one, tf.cast(first, tf.int32), cells)
     places, wanted = counts.find(common, tf.cast(rows.columns, tf.float64))
     size = 2 * count * tf.size(common)
 

@@ -54,7 +54,13 @@ class PopulationSummary:
 
 @attrs.frozen
 class Declared:
-    """What the user says of the model. "auto" and None leave it to the data."""
+    """What the user says of the model. "auto" and None leave it to the data.
+
+    Attributes:
+      task, labels, loss, architecture, hidden_units: As in `ModelSpec`.
+      feature_scaling: "robust", "max_abs" or "none".
+      outline: That of the model that a warm start begins with. The clients' columns must fit it.
+    """
 
     task: str = "auto"
     labels: tuple[float, ...] | None = None
@@ -62,7 +68,7 @@ class Declared:
     architecture: str = "linear"
     hidden_units: int = 64
     feature_scaling: str = "max_abs"
-    outline: alignment.Outline | None = None  # Of the model that a warm start begins with.
+    outline: alignment.Outline | None = None
 
     def model_spec(self, **found: Any) -> model_lib.ModelSpec:
         """The model's shape, given the fields of `ModelSpec` that a first pass finds."""
@@ -155,9 +161,9 @@ async def check_test_clients(
         return
     misses, name = int(unseen.sums.sum()), loader.features.label_name
     said = f"the test clients use labels that training does not have ({show_labels(unseen.keys, name)}) {misses} times"
-    spelt_otherwise = len(found.labels.keys) <= len(spec.labels) or labels.two_spellings(
-        found.label_sets, found.labels.keys
-    )
+    # Test clients may hold a few classes of their own. Another spelling has about as many labels as the model.
+    lists = [tuple(each) for pair in labels.two_spellings(found.label_sets, found.labels.keys) for each in pair]
+    spelt_otherwise = len(spec.labels) / 2 <= len(found.labels.keys) <= len(spec.labels) or spec.labels in lists
     if spelt_otherwise and misses >= max(10, 0.02 * found.totals.rows) and not ignore_mismatch:
         (path,) = await check.files(checks.HAS_LABEL, unseen.keys[0]) or ["a file"]
         raise errors.DataError(

@@ -2,6 +2,7 @@ import asyncio
 
 import numpy as np
 import pytest
+from sklearn import datasets
 
 import program_logic as fl
 from program_logic.computations.first_pass import summaries
@@ -37,7 +38,11 @@ def rows(count, labels=(0, 1), classes=None, first=1, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("one", "other"), [((-1, 1), (0, 1)), ((0, 1), (1, 2)), ((-1, 1), (2, 4)), ((0, 1, 2), (1, 2, 3))]
+    ("one", "other"),
+    [
+        *[((-1, 1), (0, 1)), ((0, 1), (1, 2)), ((-1, 1), (2, 4)), ((0, 1, 2), (1, 2, 3))],
+        *[((0, 1), (0, 2)), ((0, 1), (2, 1))],
+    ],
 )
 def test_two_spellings_of_the_classes_stop_the_run(survey, one, other):
     texts = rows(200, one), rows(100, one), rows(200, other, seed=1), rows(1, one[1:], [1])
@@ -46,7 +51,26 @@ def test_two_spellings_of_the_classes_stop_the_run(survey, one, other):
     assert survey(*texts, task="multiclass").spec.labels == tuple(sorted({*one, *other}))
 
 
-@pytest.mark.parametrize("pairs", [[(0, 1), (1, 2)], [(0, 1), (2, 3)], [(-1, 1), (0, 1), (-1, 0)], [(-1,), (0,), (1,)]])
+def test_three_spellings_stop_the_run_too(survey):
+    with pytest.raises(fl.UserError, match="two spellings"):
+        survey(rows(200, (0, 1)), rows(200, (-1, 1), seed=1), rows(200, (1, 2), seed=2))
+
+
+@pytest.mark.parametrize("names", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
+def test_two_classes_that_resemble_each_other_are_no_two_spellings(survey, as_svmlight, names):
+    """Each client has the one iris that is unlike the others, and one of those two."""
+    x, y = datasets.load_iris(return_X_y=True)
+    texts = [as_svmlight(x[y != left_out], np.take(names, y[y != left_out])) for left_out in (1, 2)]
+    assert survey(*texts).spec.task == "multiclass"
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        *[[(0, 1), (1, 2)], [(0, 1), (2, 3)], [(-1, 1), (0, 1), (-1, 0)], [(-1,), (0,), (1,)]],
+        *[[(0, 1), (0, 2)], [(0, 1), (1, 2), (2, 3)], [(0, 1), (2, 3), (3, 4)]],
+    ],
+)
 @pytest.mark.parametrize("count", [4, 200])
 def test_clients_with_classes_of_their_own_raise_no_alarm(survey, pairs, count):
     texts = [rows(count, pair, [label + 1 for label in pair], seed=seed) for seed, pair in enumerate(pairs)]
@@ -61,9 +85,16 @@ def test_a_stray_label_does_not_decide_the_task(survey, stray, task):
     assert survey(*texts, task=task).spec.task == task
 
 
-def test_a_stray_comma_does_not_make_it_multilabel(survey):
-    texts = rows(1000), f"{rows(1000)}0,5 1:1\n"
-    with pytest.raises(fl.DataError, match=r"c001\.svm:1001: .*`task=multilabel`"):
+@pytest.mark.parametrize(("count", "strays"), [(60, [0.5]), (1000, [0.5] * 3), (1000, np.arange(20) + 2.25)])
+def test_one_clients_amounts_do_not_make_two_classes_a_regression(survey, count, strays):
+    with pytest.raises(fl.UserError, match=rf"Only {len(strays)} of .*c001.*`task=regression`"):
+        survey(rows(count), "".join(f"{label} 1:1\n" for label in strays))
+
+
+@pytest.mark.parametrize("count", [100, 1000])
+def test_a_stray_comma_does_not_make_it_multilabel(survey, count):
+    texts = rows(count), f"{rows(count)}0,5 1:1\n"
+    with pytest.raises(fl.DataError, match=rf"c001\.svm:{count + 1}: .*`task=multilabel`"):
         survey(*texts)
     assert survey(*texts, skip=True).spec.task == "binary"
 
@@ -147,3 +178,8 @@ def test_test_labels_in_another_spelling_are_not_scored(check_test, caplog):
         check_test(spec, *texts, ignore=True)
     check_test(spec, rows(60, (0, 1, 7)))
     assert "does not have (7) 20 times" in caplog.text
+
+
+def test_test_clients_with_a_class_of_their_own_are_scored(check_test, caplog):
+    check_test(fl.ModelSpec("multiclass", 7, range(9)), rows(40, (0, 1)), rows(40, (8, 9)))
+    assert "does not have (9) 20 times" in caplog.text
