@@ -24,13 +24,16 @@ _SMALLEST_GAIN = 1e-12  # Below this the gain is folded into the table, before d
 class ClientSettings:
     """How a client trains: on its mean loss + l2 / 2 * |w|^2 + proximal_strength / 2 * |w - start|^2.
 
-    With `full_rate_batches`, a client of more batches than that slows down in proportion, so that an epoch takes
-    every client equally far. Otherwise a large client counts twice, by its weight and by its steps, and training
-    ends away from the model of the pooled rows.
+    Attributes:
+      learning_rate, epochs, batch_size: Of the client's SGD in one round.
+      shuffle: Whether each epoch takes the rows in a new order.
+      full_rate_batches: A client of more batches than this slows down in proportion, so that an epoch takes every
+        client equally far. Otherwise a large client counts twice, by its weight and by its steps.
+      sampling: If set, a client takes a single step, on a sample of its rows, in place of epochs.
+      validation_fraction: The share of each client's rows, or of its queries, that is never trained on.
 
-    With `sampling`, a client takes a single step, on a sample of its rows. That needs no copy of the model, so
-    `batch_gradient` takes all of a site's clients at once. The share `validation_fraction` of each client's rows, or of
-    its queries, is never trained on.
+    Raises:
+      UserError: If the rate times the two penalties is 1 or more.
     """
 
     learning_rate: float = attrs.field(validator=attrs.validators.gt(0))
@@ -46,7 +49,7 @@ class ClientSettings:
     def __attrs_post_init__(self) -> None:
         if self.learning_rate * self.penalty > 1 - 1e-6:
             raise errors.UserError(
-                "`client_learning_rate` times (--l2 + `proximal_strength`) must be below 1, or each step overshoots."
+                "`client_learning_rate` times (`l2` + `proximal_strength`) must be below 1, or each step overshoots."
             )
 
     @property

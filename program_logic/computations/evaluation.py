@@ -52,6 +52,8 @@ def sum_over_sites(
 
     With a `fraction` below 1, the rows are only those that this `validation_fraction` holds out.
     """
+    if loader.features != model.features:
+        raise ValueError("`loader` and `model` have different `features`, so the scores would be of other columns.")
     if not 0 < fraction <= 1:
         raise ValueError(f"`fraction` must be above 0 and at most 1, not {fraction}.")
 
@@ -152,7 +154,7 @@ def build_evaluation(
 ) -> tff.learning.templates.LearningProcess:
     """Evaluation as a process, with the metrics that `tff.learning.programs.EvaluationManager` expects.
 
-    The arguments are `Evaluator`'s.
+    `model`, `loader` and `skip_bad_clients` are as for `Evaluator`.
     next: (<EvaluationState@SERVER, {string[?]}@CLIENTS> -> <state=EvaluationState@SERVER, metrics@SERVER>)
     """
     sum_up = build_scoring(loader or clients.ClientLoader(model.features), model, skip_bad_clients)

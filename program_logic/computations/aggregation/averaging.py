@@ -59,6 +59,9 @@ class Averaging:
       private: Whether a step adds noise. The round's metrics are then only what the steps measure, and a bad client
         counts as an empty one.
       one_client_a_site: Whether it needs each client's update on its own.
+
+    Raises:
+      ValueError: If the order of the steps would undo what one of them is for.
     """
 
     one_client_a_site = False
@@ -68,6 +71,11 @@ class Averaging:
         self.private = any(step.adds_noise for step in steps)
         if self.private and any(step.rounds_sums for step in steps):
             raise ValueError("One client can move a rounded sum by more than the clip, so noise needs exact sums.")
+        for step in self.steps[:-1]:
+            if step.adds_noise:
+                raise ValueError(f"{type(step).__name__} must come last: a later step would see the exact sums.")
+            if type(step).add_up is not Step.add_up and type(self.steps[-1]).add_up is Step.add_up:
+                raise ValueError(f"{type(step).__name__} must come last, since only the last step adds the sums up.")
 
     def initializer(self, update_type: tff.Type) -> tff.Computation:
         """( -> state@SERVER). `update_type` is the type of `SiteSums.update`."""

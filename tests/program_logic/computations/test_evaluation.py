@@ -158,3 +158,9 @@ def test_a_row_of_weight_three_counts_as_three_rows(in_process, population_of, t
     for name in {"loss", "client_median", *names.TITLES} & expected.keys():
         assert found[name] == pytest.approx(expected[name]), name
     assert (found["rows"], expected["rows"]) == (4, 5)
+
+
+def test_a_loader_of_other_features_than_the_models_is_refused(plain_loader):
+    model = fl.Model(fl.ModelSpec("binary", 8, (0, 1)), fl.Features(hash_buckets=8))
+    with pytest.raises(ValueError, match="different `features`"):
+        fl.build_evaluation(model, loader=plain_loader)
