@@ -1,14 +1,13 @@
 """Notices that a client's rows have changed since a run's checkpoint, whatever the file's size and wherever it lies."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 from program_logic import errors
 from program_logic.computations import clients
 from program_logic.computations.first_pass import histograms, statistics
+from program_logic.data.population import listing
 from program_logic.data.source import SvmlightDataSource
-from program_logic.data.svmlight import files
 
 
 async def check_all(
@@ -34,8 +33,7 @@ async def check(
       stop: Whether a change raises `UserError`.
     """
     sites = source.sites if isinstance(source.sites, tuple) else ("",)
-    versions = [None if client.size is None else files.version(client.path) for client in source.clients]
-    stamp = hashlib.sha256(repr(versions).encode()).hexdigest() if all(versions) else None
+    stamp = listing.stamp(source.clients)
     if saved and stamp and saved["stamp"] == stamp:
         return saved
     before, found = saved["sites"] if saved else {}, {}

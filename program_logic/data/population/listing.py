@@ -1,6 +1,7 @@
 """Which clients there are, from a folder, a glob, one file or a manifest."""
 
 import glob
+import hashlib
 import itertools
 import logging
 import os
@@ -40,6 +41,24 @@ class Client:
     path: str
     site: str | None = None
     size: int | None = None
+
+
+def stamp(clients: Sequence[Client]) -> str | None:
+    """A hash that changes when a client's file or side file is touched. It opens none. None if out of sight."""
+    if any(client.size is None for client in clients):
+        return None
+    stems = {(folder, name.partition(".")[0]) for folder, name in (os.path.split(client.path) for client in clients)}
+    try:
+        found = {
+            entry.path: entry.stat()
+            for folder in {folder for folder, _ in stems}
+            for entry in os.scandir(folder or ".")
+            if (folder, entry.name.partition(".")[0]) in stems and entry.is_file()
+        }
+    except OSError:
+        return None
+    versions = sorted((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in found.items())
+    return hashlib.sha256(repr((versions, sorted(client.path for client in clients))).encode()).hexdigest()
 
 
 def list_clients(data: str | os.PathLike, local: bool = True, tables: bool = False) -> tuple[Client, ...]:
