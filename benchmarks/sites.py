@@ -1,9 +1,11 @@
 """Rounds on `--runtime=remote` with 1, 2 and 4 sites, the bytes that they move, and what bfloat16 changes.
 
 The workers are real ones behind mutual TLS, but all on this host: they share its cores with the coordinator, and
-the network costs nothing. So the times show each site's overhead, and not what more hosts would gain.
+the network costs nothing. So the times show each site's overhead, and not what more hosts would gain. The second table
+puts a relay before each of three sites, which adds 50 ms to a round trip.
 """
 
+import asyncio
 import contextlib
 import csv
 import pathlib
@@ -11,16 +13,43 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 
 from benchmarks import measure, script, workloads
 
 _LAYOUTS = ((1, "float32"), (2, "float32"), (4, "float32"), (2, "bfloat16"))
+_RELAY_SECONDS = 0.05
+
+
+@contextlib.contextmanager
+def _relay(address: str) -> Iterator[str]:
+    """An address that leads to `address`, with every byte held back for half of `_RELAY_SECONDS` each way."""
+    loop = asyncio.new_event_loop()
+
+    async def forward(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError):
+            while chunk := await source.read(2**20):
+                loop.call_later(_RELAY_SECONDS / 2, target.write, chunk)
+        loop.call_later(_RELAY_SECONDS / 2, target.close)
+
+    async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        far_reader, far_writer = await asyncio.open_connection(*address.split(":"), limit=2**20)
+        await asyncio.gather(forward(reader, far_writer), forward(far_reader, writer))
+
+    server = loop.run_until_complete(asyncio.start_server(attend, "127.0.0.1", 0, limit=2**20))
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    try:
+        yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    finally:
+        loop.call_soon_threadsafe(server.close)
 
 
 @contextlib.contextmanager
 def _worker(data_dir: pathlib.Path, tls_dir: pathlib.Path) -> Iterator[str]:
-    flags = measure.words({"data_dir": data_dir, "tls_dir": tls_dir, "listen": "127.0.0.1:0"})
+    (policy := tls_dir / "policy.yaml").write_text("min_rows: 1\n")  # So that every layout sums the same clients.
+    flags = measure.words({"data_dir": data_dir, "tls_dir": tls_dir, "listen": "127.0.0.1:0", "policy": policy})
+    flags.append(f"--audit_log={tls_dir}/audit.jsonl")
     command = [sys.executable, "-m", "program.worker", *flags]
     with subprocess.Popen(command, cwd=measure.ROOT, stdout=subprocess.PIPE, text=True) as worker:
         try:
@@ -31,14 +60,16 @@ def _worker(data_dir: pathlib.Path, tls_dir: pathlib.Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _sites(workload: pathlib.Path, count: int) -> Iterator[dict[str, object]]:
+def _sites(workload: pathlib.Path, count: int, relayed: bool = False) -> Iterator[dict[str, object]]:
     """The flags of `program.main` for `workload`, dealt in turn to `count` running workers."""
     names = [f"site{number}" for number in range(count)]
     with contextlib.ExitStack() as stack:
         folder = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
         measure.command("certificates", output_dir=folder, sites=",".join(names))
-        addresses = (f"{name}={stack.enter_context(_worker(workload, folder / 'sites' / name))}" for name in names)
-        flags: dict[str, object] = {"workers": ",".join(addresses), "tls_dir": folder / "coordinator"}
+        addresses = [stack.enter_context(_worker(workload, folder / "sites" / name)) for name in names]
+        addresses = [stack.enter_context(_relay(address)) if relayed else address for address in addresses]
+        workers = ",".join(map("=".join, zip(names, addresses, strict=True)))
+        flags: dict[str, object] = {"workers": workers, "tls_dir": folder / "coordinator"}
         for split in ("train", "test"):
             flags[f"{split}_data"] = manifest = folder / f"{split}.csv"
             files = sorted(path.name for path in (workload / split).iterdir())
@@ -60,6 +91,17 @@ def _rounds(setting: script.Setting, name: str) -> Iterator[script.Row]:
         yield name, count, dtype, done.round_ms, *traffic, *_scores(done)
 
 
+def _latency(setting: script.Setting, name: str) -> script.Row:
+    """The round trips as the coordinator counts them, and as the relay's delay shows them."""
+    times = []
+    for relayed in (False, True):
+        with _sites(setting.workload(name), 3, relayed) as flags:
+            done = measure.train(**setting.job(name, 100, evaluate_every_n_rounds=0, **measure.PLAIN_FED_AVG, **flags))
+        times.append(done.round_ms)
+    (counted,) = re.findall(r"in (\d+) round trip", done.process.output)
+    return name, counted, *times, (times[1] - times[0]) / (1000 * _RELAY_SECONDS)
+
+
 def _accuracy(setting: script.Setting, name: str) -> Iterator[script.Row]:
     """The default recipe, which is the harder case: Adam scales up the small coordinates and their rounding."""
     for dtype in ("float32", "bfloat16"):
@@ -74,6 +116,10 @@ def main() -> None:
     script.print_table(
         ("Workload, plain FedAvg", "Sites", "Updates", "ms a round", "Bytes out", "Bytes in", "Accuracy", "Loss"),
         (row for name in setting.only for row in _rounds(setting, name)),
+    )
+    script.print_table(
+        ("Workload, plain FedAvg, 3 sites", "Round trips", "ms a round", "Through the relay", "Added, in round trips"),
+        (_latency(setting, name) for name in setting.only),
     )
     script.print_table(
         ("Workload, default recipe, embedded", "Updates", "Accuracy", "Loss"),
