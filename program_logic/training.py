@@ -1,8 +1,10 @@
 """The training loop: rounds, evaluations, checkpoints and releases."""
 
 import asyncio
+import contextlib
+import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -10,12 +12,14 @@ import tensorflow_federated as tff
 
 from program_logic import errors
 from program_logic.training_checkpoints import Checkpointer, ProgramState, bookmark, reopen
-from program_logic.training_rounds import BeginAttempt, DiscardRule, RoundRunner, materialize, unsound_round
+from program_logic.training_rounds import BeginAttempt, DiscardRule, RoundRunner, attendance, materialize, unsound_round
 
 if TYPE_CHECKING:
     from program_logic.automl.selection import Validator
 
-FINAL_MODEL_KEY = "final"
+log = logging.getLogger("fedlight")
+
+FINAL_MODEL_KEY, UNFINISHED_MODEL_KEY = "final", "unfinished"
 
 Evaluate = Callable[[Any], Awaitable[Mapping[str, Any]]]
 
@@ -97,6 +101,7 @@ async def train_model(
 
     Raises:
       RetriesExhaustedError: A round was discarded `max_round_retries + 1` times.
+      SiteError: After the best weights so far were released under the key "unfinished", if a round was done.
       StopTraining: From `begin_attempt`, after the final releases.
       TrainingInterrupted: See `should_stop`.
     """
@@ -111,8 +116,18 @@ async def train_model(
     def now() -> ProgramState:
         return ProgramState(state, done, bookmark(iterator), chooser.selection)
 
+    @contextlib.asynccontextmanager
+    async def releasing_if_a_site_fails() -> AsyncIterator[None]:
+        try:
+            yield
+        except errors.SiteError:
+            if done:
+                await model_output_manager.release(await chooser.best_so_far(state), key=UNFINISHED_MODEL_KEY)
+                log.warning("The run stops after round %d. Its best model so far is released as unfinished.", done)
+            raise
+
     metrics_managers = train_metrics_manager, validation_metrics_manager, evaluation_metrics_manager
-    async with Checkpointer(program_state_manager, metrics_managers) as checkpoints:
+    async with releasing_if_a_site_fails(), Checkpointer(program_state_manager, metrics_managers) as checkpoints:
         await chooser.begin(state)
         state, done, mark, chooser.selection = await checkpoints.load_or_save(now())
         iterator = reopen(iterator, mark)
@@ -127,6 +142,7 @@ async def train_model(
             # Bytes can be costly, so only a position is noted every round.
             before = now() if hasattr(iterator, "position") else None
             try:
+                attendance()  # Who missed a validation did not miss this round.
                 state, metrics = await runner.run(state, iterator, done + 1)
                 await chooser.advance(state, done + 1)
             except StopTraining as reason:
@@ -201,6 +217,12 @@ class _Chooser:
             return await _weights(self.process, state)
         return self.validator.released((await self._validated(self.validator, round_number))[0])
 
+    async def best_so_far(self, state: Any) -> Any:
+        """Like `weights`, without asking the clients."""
+        if self.validator and self.selection.rounds.any():
+            return self.validator.released(self.selection)
+        return await _weights(self.process, state)
+
     async def finish(self, round_number: int) -> Mapping[str, Any] | None:
         """Validates the last round, if that is still to do, and says what was chosen."""
         if self.validator is None:
@@ -246,7 +268,8 @@ class _Evaluator:
             await self.stock_manager.start_evaluation(round_number, int(time.time()), weights)
             await self.stock_manager.wait_for_evaluations_to_finish()
         if self.function is not None:
-            self._metrics = await self.function(weights)
+            attendance()
+            self._metrics = {**await self.function(weights), **attendance()}
             if self.metrics_manager is not None:
                 await self.metrics_manager.release(self._metrics, key=round_number)
         return self._metrics
