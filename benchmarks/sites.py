@@ -2,7 +2,7 @@
 
 The workers are real ones behind mutual TLS, but all on this host: they share its cores with the coordinator, and
 the network costs nothing. So the times show each site's overhead, and not what more hosts would gain. The second table
-puts a relay before each of three sites, which adds 50 ms to a round trip.
+puts a relay before each of three sites, which adds 50 ms to a round trip, and the third turns secure aggregation on.
 """
 
 import asyncio
@@ -76,7 +76,7 @@ def _sites(workload: pathlib.Path, count: int, relayed: bool = False) -> Iterato
             rows = [(file, f"{split}/{file}", names[number % count]) for number, file in enumerate(files)]
             with manifest.open("w", newline="") as stream:
                 csv.writer(stream).writerows([("client_id", "path", "site"), *rows])
-        yield {"runtime": "remote", **flags}
+        yield {"runtime": "remote", "secure_aggregation": "off", **flags}
 
 
 def _scores(done: measure.Training) -> tuple[str, str]:
@@ -102,6 +102,19 @@ def _latency(setting: script.Setting, name: str) -> script.Row:
     return name, counted, *times, (times[1] - times[0]) / (1000 * _RELAY_SECONDS)
 
 
+def _secure(setting: script.Setting, name: str, count: int) -> Iterator[script.Row]:
+    modes = {"off": {}, "on": {"secure_aggregation": "on"}}
+    modes["on, one site may drop out"] = {"secure_aggregation": "on", "min_sites": str(count - 1)}
+    with _sites(setting.workload(name), count) as flags:
+        for mode, more in modes.items():
+            job = setting.job(name, 100, evaluate_every_n_rounds=0, **measure.PLAIN_FED_AVG, **flags | more)
+            done = measure.train(**job)
+            (traffic,) = re.findall(
+                r"([\d,]+) bytes to the workers and ([\d,]+) from them, in (\d+)", done.process.output
+            )
+            yield name, count, mode, done.round_ms, *traffic, *_scores(done)
+
+
 def _accuracy(setting: script.Setting, name: str) -> Iterator[script.Row]:
     """The default recipe, which is the harder case: Adam scales up the small coordinates and their rounding."""
     for dtype in ("float32", "bfloat16"):
@@ -112,6 +125,7 @@ def main() -> None:
     parser = script.parser(__doc__)
     script.add_subset(parser, "--only", workloads.MAIN)
     parser.add_argument("--effort", type=float, default=1.0, help="multiplies the rounds")
+    parser.add_argument("--secure_sites", type=int, nargs="*", default=[3, 10], help="for secure aggregation")
     setting = parser.parse_args(namespace=script.Setting())
     script.print_table(
         ("Workload, plain FedAvg", "Sites", "Updates", "ms a round", "Bytes out", "Bytes in", "Accuracy", "Loss"),
@@ -120,6 +134,10 @@ def main() -> None:
     script.print_table(
         ("Workload, plain FedAvg, 3 sites", "Round trips", "ms a round", "Through the relay", "Added, in round trips"),
         (_latency(setting, name) for name in setting.only),
+    )
+    script.print_table(
+        ("Workload", "Sites", "Masks", "ms a round", "Bytes out", "Bytes in", "Round trips", "Accuracy", "Loss"),
+        (row for count in setting.secure_sites for name in setting.only for row in _secure(setting, name, count)),
     )
     script.print_table(
         ("Workload, default recipe, embedded", "Updates", "Accuracy", "Loss"),

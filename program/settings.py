@@ -39,6 +39,9 @@ class Runtime:
     workers: str | None = options.text(None, "SITE=HOST:PORT,... of running workers. A SITE alone dials in.")
     listen: str | None = options.text(None, "The HOST:PORT that sites dial.")
     min_sites: int | None = options.integer(None, "Go on without the sites that are down, if this many are up.")
+    secure_aggregation: str = options.choice(
+        ["auto", "on", "off"], "Whether sites mask their sums. auto is from 3 sites."
+    )
     tls_dir: str | None = options.path("The coordinator's folder of certificates, for --workers.")
     worker_deadline: float = options.number(300.0, "The seconds that one call to a worker may take.")
     max_worker_retries: int = options.integer(6, "How often a call is repeated after a worker went down.", 0)
@@ -47,6 +50,8 @@ class Runtime:
     cache_mb: int = options.integer(4096, "The memory for parsed clients, in MiB; on a worker, for each.", 0)
 
     def __attrs_post_init__(self) -> None:
+        if self.secure_aggregation == "on" and self.runtime != "remote":
+            raise errors.UserError("`secure_aggregation=on` needs `runtime=remote`.")
         for name in ("workers", "listen", "min_sites"):
             if getattr(self, name) and self.runtime != "remote":
                 raise errors.UserError(f"`{name}` needs `runtime=remote`.")

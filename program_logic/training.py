@@ -123,7 +123,7 @@ async def train_model(
         except errors.SiteError:
             if done:
                 await model_output_manager.release(await chooser.best_so_far(state), key=UNFINISHED_MODEL_KEY)
-                log.warning("The run stops after round %d. Its best model so far is released as unfinished.", done)
+                log.warning("The run stops after round %d. Its best model so far is released as 'unfinished'.", done)
             raise
 
     metrics_managers = train_metrics_manager, validation_metrics_manager, evaluation_metrics_manager

@@ -68,9 +68,10 @@ class SiteContext(tff.program.FederatedContext):
       sites: The layout for a data source: how many sites there are, or their names.
       site_names: Those names, where each site holds its own clients. None where any site can read any client.
       supports_xla: Whether computations that were built with `use_xla` run here.
+      secure_aggregation: Whether sites mask their shares, so that only totals are seen.
     """
 
-    supports_xla = False
+    supports_xla = secure_aggregation = False
 
     def __init__(self, sites: Sequence[Site], site_names: tuple[str, ...] | None = None) -> None:
         allocator.reuse_large_buffers()

@@ -92,6 +92,7 @@ def remote_workers(
     attendance_file: str | os.PathLike | None = None,
     on_changed_file: str = "reread",
     on_missing_folder: str = "stop",
+    secure_aggregation: str = "auto",
 ) -> Iterator[coordinator.RemoteContext]:
     """Running workers, one for each site. Nothing is sent until the first use.
 
@@ -106,6 +107,7 @@ def remote_workers(
       attendance_file: Records who was absent under `min_sites`, so that a resumed run replays that.
       on_changed_file: As for `EmbeddedContext`.
       on_missing_folder: "stop" or "skip": what `list_clients` does about a site without clients in the folder.
+      secure_aggregation: "on", "off", or "auto", which is on for three sites or more.
 
     Raises:
       UserError: If the arguments do not fit together, or the certificates are of no use.
@@ -126,6 +128,10 @@ def remote_workers(
             " `python -m program.certificates` wrote."
         )
     credentials = tls.Credentials(tls_dir, tls.COORDINATOR) if tls_dir else None
+    secure = _is_secure(secure_aggregation, addresses)
+    if secure and min_sites and min_sites <= len(names) // 2:
+        min_sites = len(names) // 2 + 1
+        log.warning("Warning: secure aggregation needs more than half of the sites, so `min_sites` is %d.", min_sites)
     hello = {"cache_bytes": cache_bytes, "on_changed_file": on_changed_file}
     with contextlib.ExitStack() as stack:
         if listen and credentials:
@@ -141,6 +147,29 @@ def remote_workers(
 
         record = attendance.Attendance(attendance_file if min_sites else None)
         context = coordinator.RemoteContext(
-            list(map(worker, names)), deadline_seconds, max_retries, min_sites, record, on_missing_folder == "skip"
+            list(map(worker, names)),
+            deadline_seconds,
+            max_retries,
+            min_sites,
+            record,
+            on_missing_folder == "skip",
+            secure,
         )
         yield stack.enter_context(contextlib.closing(context))
+
+
+def _is_secure(asked: str, addresses: Mapping[str, str | None]) -> bool:
+    if asked not in ("auto", "on", "off"):
+        raise errors.UserError(f"`secure_aggregation` must be auto, on or off, not {asked!r}.")
+    secure = asked == "on" or (asked == "auto" and len(addresses) >= 3)
+    if secure and len(addresses) < 2:
+        raise errors.UserError("`secure_aggregation=on` needs two sites or more.")
+    if secure and len({(address or "").startswith(addresses_lib.UNIX) for address in addresses.values()}) > 1:
+        raise errors.UserError(
+            "a site on a Unix socket has no certificate, so the others cannot check its key for secure aggregation."
+            " Have it `listen` too, or give `secure_aggregation=off`."
+        )
+    if len(addresses) == 2:
+        seen = "" if secure else " Secure aggregation is off, so the coordinator sees both."
+        log.info("With two sites, each can work out the other's sum from the model.%s", seen)
+    return secure

@@ -59,7 +59,8 @@ class Runtime:
         else:
             workers = addresses.parse_workers(flags.workers.split(",") if flags.workers else [])
             same = {
-                name: getattr(flags, name) for name in ("listen", "min_sites", "on_changed_file", "on_missing_folder")
+                name: getattr(flags, name)
+                for name in ("listen", "min_sites", "on_changed_file", "on_missing_folder", "secure_aggregation")
             }
             record = self._state_dir and self._state_dir / ".attendance.jsonl"
             context = enter(remote.remote_workers(workers, flags.tls_dir, *limits, attendance_file=record, **same))

@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     bytes: int = 0
     decision: str = "allowed"  # Or "refused" or "failed".
     rule: str | None = None
+    sites: int | None = None  # For a masked sum, the fewest sites that it can be read among.
 
 
 class _Head(NamedTuple):

@@ -39,7 +39,7 @@ def check_sandbox(sandbox: Sandbox) -> str:
 def check_certificates(credentials: tls.Credentials | None, coordinator: str | None) -> str:
     if credentials is None:
         return "none, so only this user is served, on a Unix socket"
-    found = f"valid until {credentials.holder.certificate.not_valid_after_utc.date()}"
+    found = f"{credentials.holder.fingerprint}, valid until {credentials.holder.certificate.not_valid_after_utc.date()}"
     if not coordinator:
         return found
     try:

@@ -8,9 +8,9 @@ import math
 import os
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -20,6 +20,7 @@ from google.protobuf import text_format
 from tensorflow_federated.proto.v0 import computation_pb2
 
 from program.runtimes.in_process import client_cache, graphs, loading
+from program.runtimes.secure import encoding
 from program.runtimes.values import Value
 from program.runtimes.workers import messages
 from program.site import approval, policy, share
@@ -27,7 +28,7 @@ from program.site.data_folder import DataFolder
 from program.site.engine import connection, engine_site, runner
 from program.site.policy import Policy, Refused
 from program_logic import processes
-from program_logic.computations import clients, steps
+from program_logic.computations import clients, site_update, steps
 from program_logic.data import packing
 from program_logic.data.svmlight import files
 from program_logic.job import Job
@@ -47,6 +48,7 @@ class Prepared:
     Attributes:
       code: The hashes of what is not fedlight's own.
       fault_kinds: Those that keep a client out of its sums, as for `clients.usable`.
+      per_client: Whether its result is a number for each client, and so no sum that could be masked.
       private: Whether its sums go into client-level differential privacy.
     """
 
@@ -56,6 +58,25 @@ class Prepared:
     weights: int = 0
     fault_kinds: Sequence[bool] = (True, False, False)
     private: bool = False
+    per_client: bool = False
+
+
+class Share(NamedTuple):
+    """What a site adds to one aggregation. If it would cover too few rows, `value` is None and `withheld` says so."""
+
+    member: tff.Type
+    value: Value | None
+    withheld: str = ""
+
+    def leaves(self) -> list[Any]:
+        return [] if self.withheld else graphs.flatten(self.value)
+
+    def blocks(self, layout: object) -> list[np.ndarray]:
+        """The share as whole numbers, ready to be masked: zeros if it is withheld."""
+        codec, layout = encoding.Codec(self.member), encoding.Layout.from_json(layout)
+        if sum(math.prod(shape) for shape, _ in codec.shapes(layout)) > messages.MOST_BYTES // 8:
+            raise Refused("masks", "the sum is too large to be masked")
+        return codec.zeros(layout) if self.withheld else codec.encode(self.value, layout)
 
 
 def prepare(request: messages.Message, rules: Policy, unapproved: Path) -> Prepared:
@@ -76,17 +97,19 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
     job, step = Job.from_json(request.get("job", dict)), request.get("step", str)
     if step not in steps.KINDS:
         raise Refused("sums", f"a job has only these steps: {', '.join(sorted(steps.KINDS))}")
+    if job.secure_sum_bound:
+        raise Refused("job", "a job with federated_secure_sum is for program.plan")
     kind, spec = steps.KINDS[step], job.hyperparameters and job.hyperparameters.spec
     spec = ModelSpec(**job.released["spec"]) if job.released else spec
-    rules.check_job(
-        kind, (spec.width + len(spec.labels) * (spec.architecture != "linear")) * spec.units if spec else 0
-    )  # Before building takes the memory.
+    weights = (spec.width + len(spec.labels) * (spec.architecture != "linear")) * spec.units if spec else 0
+    rules.check_job(kind, weights)  # Before building takes the memory.
     code = {approval.content_hash(content): content for content in steps.code_of(job)}
     for digest in code.keys() - rules.approved:
         approval.keep_for_reading(unapproved, digest, code[digest])
     approval.check_approved(rules, code)
 
-    key = json.dumps(request.fields["job"], sort_keys=True)
+    job = _with_enough_rows(job, rules)
+    key = json.dumps(job.to_json(), sort_keys=True)
     if key not in _built:
         folder = tempfile.TemporaryDirectory(prefix="fedlight-job-")  # It goes when its entry does.
         for name in job.paths:
@@ -98,10 +121,25 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
     built = _built[key][0]
     computation = steps.build(built, step, request.get("arguments", list))
     found = Prepared(computation, kind, tuple(code), private=job.private and kind != policy.EVALUATION)
+    found = attrs.evolve(found, per_client=steps.is_per_client(step, request.get("arguments", list)))
     if spec is None:
         return found
     weights = sum(part.size for part in built.model.initial_weights(spread=0).trainable)
     return attrs.evolve(found, weights=weights, fault_kinds=clients.fault_kinds(built.model.task))
+
+
+def _with_enough_rows(job: Job, rules: Policy) -> Job:
+    """A round's sample of rows suits the default `min_rows`. Under a higher one, this site samples more of its own.
+
+    Rows are weighted by the inverse of their chance, so that changes nothing of what the sum estimates.
+    """
+    chosen, factor = job.hyperparameters, rules.min_rows / Policy().min_rows
+    if job.private or factor <= 1 or not (chosen and (sampling := chosen.client.sampling)):
+        return job
+    sampling = attrs.evolve(sampling, least_rows=math.ceil(sampling.least_rows * factor))
+    return attrs.evolve(
+        job, hyperparameters=attrs.evolve(chosen, client=attrs.evolve(chosen.client, sampling=sampling))
+    )
 
 
 def _from_graph(request: messages.Message, rules: Policy, unapproved: Path) -> Prepared:
@@ -133,8 +171,8 @@ class Computer(engine_site.EngineSite):
         self._locate = functools.lru_cache(2**17)(folder.locate)  # What is opened is checked again, in `_parse`.
         self._reported: set[bytes] = set()
 
-    def sum(self, prepared: Prepared, rules: Policy, aggregation: int, tensors: Sequence[np.ndarray]) -> list[Any]:
-        """The leaves of this site's share. Raises `Refused`, `DataError` or `SiteError`."""
+    def sum(self, prepared: Prepared, rules: Policy, aggregation: int, tensors: Sequence[np.ndarray]) -> Share:
+        """Raises `Refused`, `DataError` or `SiteError`."""
         self._prepared, self._rules = prepared, rules
         # A job's messages name a file as its graphs were told it, so they are told the site as well.
         self._prefix = b"" if prepared.kind == policy.CUSTOM else f"site {self._site}: ".encode()
@@ -142,8 +180,20 @@ class Computer(engine_site.EngineSite):
             self.rows = None
         if any(tensor.dtype.kind == "f" and np.isnan(tensor).any() for tensor in tensors):
             raise Refused("arguments", "a tensor holds NaN")
+        member, compute = self.shares.share(prepared.computation, aggregation, tensors, self._argument)
+        # Sampling clients or rows can leave a site with only a few. That is no fault, and it sits the sum out.
+        sampled = prepared.kind in (policy.TRAINING, policy.CUSTOM)
         try:
-            return graphs.flatten(self.shares.share(prepared.computation, aggregation, tensors, self._argument))
+            value = compute()
+            if self.rows and not prepared.private and prepared.kind != policy.CUSTOM:
+                estimate = math.ceil(self.rows * getattr(prepared.computation, "row_share", 1))
+                sampled, self.rows = True, min(self.rows, next(_row_counts(member, value), estimate))
+                rules.check_rows(self.rows)
+            return Share(member, value)
+        except Refused as refusal:
+            if refusal.rule != "min_rows" or not sampled:
+                raise
+            return Share(member, None, str(refusal))
         finally:
             self.runner.end_invocation()
 
@@ -152,6 +202,8 @@ class Computer(engine_site.EngineSite):
         paths, identities = (
             zip(*(self._locate(name, self._rules) for name in names), strict=True) if names else ((), ())
         )
+        if len(set(identities)) < len(identities):  # Its rows would count many times, and be the same rows.
+            raise Refused("paths", "a sum takes a file only once")
         try:
             located = load._replace(paths=np.array(list(map(os.fsencode, paths)), object))
             cohort = loading.LoadingSite.cohort(self, located, spare)
@@ -166,8 +218,7 @@ class Computer(engine_site.EngineSite):
             # the noise allows for. Here each client passes or fails alone.
             too_small = (rows > 0) & (rows < self._rules.min_rows)
             cohort, rows = client_cache.emptied(cohort, too_small), rows * ~too_small
-        self.rows = sum(dict(zip(identities, rows.tolist(), strict=True)).values())  # A file named twice counts once.
-        self.rows = math.ceil(self.rows * getattr(self._prepared.computation, "row_share", 1))  # Such as held-out rows.
+        self.rows = int(rows.sum())
         self._rules.check_rows(self.rows)
         return self.hand_over(load, cohort)
 
@@ -190,3 +241,11 @@ class Computer(engine_site.EngineSite):
                 self._reported.add(paths[client])
                 line, cause = cohort.fault_lines[client, kind], cohort.fault_causes[client, kind].decode()
                 log.warning("A bad file: %s", messages.printable(f"{os.fsdecode(paths[client])}:{line}: {cause}"))
+
+
+def _row_counts(type_spec: tff.Type, value: Value) -> Iterator[int]:
+    """The rows that a job's sum says it covers: a scalar named `rows`, or that among a round's `tallies`."""
+    if isinstance(type_spec, tff.StructType):
+        for (name, inner), part in zip(tff.structure.iter_elements(type_spec), value, strict=True):
+            if name == "tallies" or (name == "rows" and getattr(inner, "shape", None) == ()):
+                yield int(part[site_update.ROWS] if name == "tallies" else part)

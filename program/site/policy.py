@@ -72,6 +72,9 @@ class Policy:
     cache_mb: int = _whole(0, default=4096)
     site_metrics: bool = _switch(True)
     file_names: bool = _switch(True)
+    secure_aggregation: bool = _switch(False)
+    min_sites: int = _whole(1, default=1)
+    peers: tuple[str, ...] = _texts(["*"], "other sites' certificates' fingerprints")
     approved: tuple[str, ...] = _texts([], "SHA-256 hashes", re.compile("[0-9a-f]{64}").fullmatch)
 
     def check_caller(self, *names: str) -> None:
@@ -83,6 +86,19 @@ class Policy:
             raise Refused("jobs", f"jobs of the kind {kind} are not allowed")
         if weights > self.max_weights:
             raise Refused("max_weights", f"a model may have {self.max_weights:,} weights, and this has {weights:,}")
+
+    def check_unmasked(self, kind: str) -> None:
+        """Judges a sum that the coordinator could read as this site's own."""
+        needs = {"secure_aggregation": self.secure_aggregation, "min_sites": self.min_sites > 1}
+        for rule, applies in (needs | {"site_metrics": kind == EVALUATION and not self.site_metrics}).items():
+            if applies:
+                raise Refused(rule, "this sum may leave only among other sites', with `secure_aggregation=on`")
+
+    def check_peers(self, fingerprints: Iterable[str], fewest_sites: int) -> None:
+        if fewest_sites < self.min_sites:
+            raise Refused("min_sites", f"a sum must be over {self.min_sites} sites or more, and not {fewest_sites}")
+        if "*" not in self.peers and (strangers := sorted(set(fingerprints) - set(self.peers))):
+            raise Refused("peers", f"these sites may not share a sum with this one: {', '.join(strangers)}")
 
     def check_rows(self, rows: int) -> None:
         if 0 < rows < self.min_rows:

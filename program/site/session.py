@@ -8,15 +8,16 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from program.runtimes.secure import integers
 from program.runtimes.workers import links, messages, tls
 from program.runtimes.workers.messages import Message
-from program.site import approval, audit_log, policy
+from program.site import approval, audit_log, masking, policy
 from program.site.data_folder import DataFolder
 from program.site.policy import Policy, Refused
 from program_logic import errors
@@ -61,6 +62,9 @@ class Session:
         self._names = (caller.name, caller.fingerprint) if caller else ("local",)
         self._folder = DataFolder(site.data_dir)
         self._hello: Message | None = None
+        self._masker = masking.Masker(site.credentials)
+        self._latest: tuple[computing.Prepared, computing.Share] | None = None  # To encode it again.
+        self._said: set[str] = set()
         self._computer: computing.Computer | None = None
         self._prepared: dict[int, tuple[computing.Prepared, dict[str, Any]]] = {}
 
@@ -98,7 +102,9 @@ class Session:
 
     def _carry_out(self, request: Message, entry: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         kind = request.get("request", str)
-        entry["step"] = kind if kind in ("hello", "list", "prepare", "sum", "alone") else None
+        entry["step"] = (
+            kind if kind in ("hello", "list", "prepare", "sum", "alone", "peers", "share", "unmask") else None
+        )
         rules = self._admit()
         if kind == "hello" and not self._hello:
             return self._greet(request, rules), ()
@@ -111,10 +117,18 @@ class Session:
         if self._hello and kind == "prepare":
             return self._prepare(request, rules, entry), ()
         if self._hello and kind == "sum":
-            return {}, self._sum(request, rules, entry)
+            return self._sum(request, rules, entry)
         if self._hello and kind == "alone":
             return self._train_alone(request, rules, entry), ()
-        raise messages.Malformed("a link begins with hello, and goes on with list, prepare, sum and alone")
+        with _reading_fields():
+            if self._hello and kind == "peers":
+                self._masker.meet(request.get("peers", list))
+                return {}, ()
+            if self._hello and kind == "share":
+                return self._masker.share(request.get("number", int), request.get("threshold", int), rules), ()
+            if self._hello and kind == "unmask":
+                return {"shares": self._masker.unmask(request.get("survivors", list))}, ()
+        raise messages.Malformed("a link begins with hello, and goes on with the other requests")
 
     def _admit(self) -> Policy:
         try:
@@ -145,7 +159,8 @@ class Session:
         if self._caller:
             self._caller.warn_of_expiry("the coordinator's")
         log.info("Linked to %s.", " ".join(self._names))
-        return {"now": time.time_ns(), "min_rows": rules.min_rows, "site_metrics": rules.site_metrics}
+        terms = {name: getattr(rules, name) for name in ("min_rows", "min_sites", "site_metrics")}
+        return {"now": time.time_ns(), "introduction": self._masker.introduction(), **terms}
 
     def _prepare(self, request: Message, rules: Policy, entry: dict[str, Any]) -> dict[str, Any]:
         from program.site import computing
@@ -166,20 +181,43 @@ class Session:
         _check(prepared, rules)
         self._engine(rules).shares.check(prepared.computation)
         step = request.fields["step"] if "job" in request.fields else policy.CUSTOM
+        if step == "histograms":
+            step = request.fields["arguments"][0]["function"]
         self._prepared[request.get("computation", int)] = prepared, {"job": entry["job"], "step": step}
         return {}
 
-    def _sum(self, request: Message, rules: Policy, entry: dict[str, Any]) -> Sequence[Any]:
+    def _sum(self, request: Message, rules: Policy, entry: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         if request.get("computation", int) not in self._prepared:
             raise messages.Malformed("the computation has not been prepared")
         prepared, names = self._prepared[request.get("computation", int)]
         entry |= names
         _check(prepared, rules)
-        computer = self._engine(rules)
+        computer, asked = self._engine(rules), request.fields.get("masks")
+        if asked is None and not prepared.per_client:
+            rules.check_unmasked(prepared.kind)
         try:
-            return computer.sum(prepared, rules, request.get("aggregation", int), request.tensors)
+            if not request.fields.get("again"):
+                self._latest = None
+                self._latest = prepared, computer.sum(prepared, rules, request.get("aggregation", int), request.tensors)
         finally:
             entry["rows"] = computer.rows
+        if self._latest is None or self._latest[0] is not prepared:
+            raise messages.Malformed("there is no such sum to send again")
+        share = self._latest[1]
+        if share.withheld:
+            entry |= {"decision": "refused", "rule": "min_rows"}
+            self._say_once(f"Sitting out by the rule min_rows: {share.withheld}.")
+        if asked is None:
+            return {"withheld": share.withheld}, share.leaves()
+        with _reading_fields():
+            blocks = share.blocks(asked["layout"])
+            entry["sites"] = self._masker.mask(blocks, asked, rules)
+        return {"withheld": share.withheld}, list(map(integers.on_wire, blocks))
+
+    def _say_once(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            log.warning("%s", warning)
 
     def _train_alone(self, request: Message, rules: Policy, entry: dict[str, Any]) -> dict[str, Any]:
         from program.site import alone
@@ -190,6 +228,8 @@ class Session:
         entry["job"] = names["job"]
         _check(prepared, rules)
         line = alone.answer(request, prepared.computation, self._folder, rules, self._link.ended.done)
+        if rules.secure_aggregation or rules.min_sites > 1:  # The line is this site's own, and cannot be masked.
+            line = {}
         entry["rows"] = line.get("held_out_rows")
         return line
 
@@ -214,8 +254,14 @@ class Session:
 def _check(prepared: "computing.Prepared", rules: Policy) -> None:
     rules.check_job(prepared.kind, prepared.weights)
     approval.check_approved(rules, prepared.code)
-    if prepared.kind == policy.EVALUATION and not rules.site_metrics:
-        raise Refused("site_metrics", "this site's own scores may not leave it")
+
+
+@contextlib.contextmanager
+def _reading_fields() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError):
+        raise messages.Malformed("a field of secure aggregation is missing, or does not fit") from None
 
 
 def _explain(error: Exception) -> dict[str, Any]:

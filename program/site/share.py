@@ -53,8 +53,8 @@ class Shares(context.SiteContext):
 
     def share(
         self, computation: tff.Computation, aggregation: int, tensors: Sequence[np.ndarray], own: ClientArgument
-    ) -> Value:
-        """This site's addend.
+    ) -> tuple[tff.Type, Callable[[], Value]]:
+        """The type of this site's addend, and a function that computes it.
 
         Args:
           computation: One that has been checked.
@@ -77,7 +77,7 @@ class Shares(context.SiteContext):
             argument = self._argument(computation.type_signature.parameter, own)
             self._functions[id(computation)][1]({}, place)(argument, place)
         except _Reached as reached:
-            return reached.args[0]
+            return reached.args[0], reached.args[1]
         raise Refused("sums", "only a computation's aggregations may leave, and it has no more of them")
 
     def _argument(self, type_spec: tff.Type | None, own: ClientArgument) -> Value:
@@ -102,7 +102,7 @@ class Shares(context.SiteContext):
     def _gather(self, value: Callable[[int], Value], member: tff.Type, place: context.Place) -> list[Value]:
         if next(self._unused, None) is not None:
             raise Refused("arguments", "there are more tensors than the computation takes")
-        raise _Reached(self._sites[0].fetch(value(0)))
+        raise _Reached(member, lambda: self._sites[0].fetch(value(0)))
 
 
 def _checked(type_spec: tff.Type, tensors: Iterator[np.ndarray]) -> Value:

@@ -65,6 +65,11 @@ def named(function: F) -> F:
     return function
 
 
+def is_per_client(name: str, arguments: Sequence[Any]) -> bool:
+    """Whether this step's result is a number for each client, and so no sum that secure aggregation could cover."""
+    return name == "histograms" and arguments == [{"function": "count_sizes"}]
+
+
 def label(computation: Any, built: "Processes", name: str, *arguments: Any) -> Any:
     """Records that the builder `name` makes `computation`, if `arguments` are such as a step may have."""
     with contextlib.suppress(_NotOfTheJob):

@@ -1,6 +1,7 @@
 """The context of `--runtime=remote`: it runs the server's steps here, and asks each site for its share of each sum."""
 
 import concurrent.futures
+import contextlib
 import logging
 import os
 import threading
@@ -15,11 +16,12 @@ import tree
 
 from program.runtimes import context, values
 from program.runtimes.in_process import graphs
+from program.runtimes.secure import aggregator, encoding
 from program.runtimes.values import Value
 from program.runtimes.workers import retries, site_listing
 from program.runtimes.workers.attendance import Attendance
-from program.runtimes.workers.messages import Message, Traffic
-from program.runtimes.workers.remote_site import RemoteSite, SiteRefused
+from program.runtimes.workers.messages import Message, Traffic, printable
+from program.runtimes.workers.remote_site import RemoteSite, Request
 from program_logic import errors
 from program_logic.computations import steps
 from program_logic.data.population import listing
@@ -27,7 +29,6 @@ from program_logic.review import alone
 
 log = logging.getLogger("fedlight")
 T = TypeVar("T")
-Request = tuple[Mapping[str, Any], Sequence[Any]]
 
 _SLOW_SECONDS = 5
 _PRIVATE_SLOW_SECONDS = 60  # A round's duration hints at the size of its cohort, so only a stall is shown.
@@ -64,6 +65,8 @@ class _Invocation:
     present: list[RemoteSite]
     unsent: list[Callable[[int], Value]] = attrs.field(factory=list)  # The clients' inputs since the last aggregation.
     aggregations: int = 0
+    is_sum: bool = True  # Whether the aggregation under way only adds.
+    lost: list[RemoteSite] = attrs.field(factory=list)  # Those that went down and were done without.
 
 
 class RemoteContext(retries.WorkerContext):
@@ -77,6 +80,7 @@ class RemoteContext(retries.WorkerContext):
         min_sites: int | None,
         attendance: Attendance,
         skip_missing_folders: bool,
+        secure_aggregation: bool,
     ) -> None:
         super().__init__([context.LocalSite()], max_retries, tuple(worker.name for worker in workers))
         self.workers, self._deadline, self._attendance = workers, deadline_seconds, attendance
@@ -87,6 +91,7 @@ class RemoteContext(retries.WorkerContext):
         self._shows_attendance = self._min_sites < len(workers)
         self._said: set[str] = set()
         self._patience = _SLOW_SECONDS
+        self.secure_aggregation, self._aggregator = secure_aggregation, aggregator.SecureAggregator(self._ask)
         self._turn = threading.Lock()
 
     def list_clients(self, data: str, tables: bool = False) -> tuple[listing.Client, ...]:
@@ -118,7 +123,9 @@ class RemoteContext(retries.WorkerContext):
             for site in self.workers:
                 site.traffic = Traffic()
             result = run(comp, arg)
-            self._attendance.record(key, [site.name for site in self.workers if site not in present])
+            self._attendance.record(
+                key, [site.name for site in self.workers if site not in present or site in self._now.lost]
+            )
             self._missed |= {site.name for site in self.workers if site not in self._now.present}
             sent, received, round_trips = zip(*(site.traffic for site in self.workers), strict=True)
             self._traffic[id(comp)] = Traffic(sum(sent), sum(received), max(round_trips))
@@ -249,39 +256,75 @@ class RemoteContext(retries.WorkerContext):
 
         return broadcast if uri.removeprefix("federated_") in context.BROADCASTS else run
 
+    def _aggregate(self, name: str, parameter: tff.Type, argument: Value, place: context.Place) -> Value:
+        step = self._now.known.step
+        self._now.is_sum = not steps.is_per_client(step.name, step.arguments) if step else "sum" in name
+        if self.secure_aggregation and name in ("secure_sum", "secure_sum_bitwidth"):  # Only the total will be seen.
+            name, parameter, argument = "sum", parameter[0], argument[0]
+        return super()._aggregate(name, parameter, argument, place)
+
+    def _codec(self, member: tff.Type) -> encoding.Codec | None:
+        """What masks the aggregation under way. None if sites send their shares as they are."""
+        if not self.secure_aggregation or not self._now.present:
+            return None
+        if self._now.known.step:
+            return encoding.Codec(member) if self._now.is_sum else None
+        with contextlib.suppress(encoding.Unsupported):
+            if self._now.is_sum:
+                return encoding.Codec(member)
+        raise errors.UserError(
+            "Secure aggregation can only add: a computation of your own must use federated_sum, on numbers of a fixed"
+            " shape. Let the coordinator see each site's part with `secure_aggregation=off`."
+        )
+
     def _gather(self, value: Callable[[int], Value], member: tff.Type, place: context.Place) -> list[Value]:
         now, known = self._now, self._now.known
         self._prepare(known, now.present)
         fields = {"request": "sum", "computation": known.number, "aggregation": now.aggregations}
         inputs = {site: tuple(each(self.workers.index(site)) for each in now.unsent) for site in now.present}
         now.unsent, now.aggregations = [], now.aggregations + 1
-        # Sampling can leave a site with only a few rows. That is no fault, and it sits this round out.
-        excused = "min_rows" if known.kind in ("training", "custom") else None
-        answers = self._ask({site: (fields, graphs.flatten(inputs[site])) for site in inputs}, excused)
+        requests = {site: (fields, graphs.flatten(inputs[site])) for site in inputs}
+        if codec := self._codec(member):
+            fewest = min(max(self._min_sites, *(site.min_sites for site in requests)), len(requests))
+            may_lose = known.kind != "statistics" and self._min_sites < len(self.workers)
+            total, answers = self._aggregator.total(codec, requests, fewest if may_lose else None)
+            now.lost += [site for site in requests if site not in answers]
+            now.present = list(answers)
+            self._missed |= {site.name for site in answers if self._sits_out(site, answers[site])}
+            return [total]
+        answers = self._ask(requests)
+        answers = {site: answer for site, answer in answers.items() if not self._sits_out(site, answer)}
         now.present = list(answers)
         return [_share(site, answer, member) for site, answer in answers.items()]
 
-    def _ask(self, requests: Mapping[RemoteSite, Request], excused: str | None = None) -> dict[RemoteSite, Message]:
-        """One round trip: each site's answer, in order, but for those that refuse by the rule `excused`."""
+    def _sits_out(self, site: RemoteSite, answer: Message) -> bool:
+        if cause := answer.fields.get("withheld"):
+            step = self._now.known.step.name if self._now.known.step else "custom"
+            self._say_once(
+                f"site {site.name} sits out some sums of the step {step}, by its rule min_rows: {printable(cause)}."
+            )
+        return bool(cause)
+
+    def _ask(self, requests: Mapping[RemoteSite, Request], fewest: int | None = None) -> dict[RemoteSite, Message]:
+        """One round trip: each site's answer, in order. Sites may be lost in it while the `fewest` remain."""
         for site, request in requests.items():
             site.send(*request)
-        start, waiting, answers, told = time.monotonic(), list(requests), {}, 0.0
+        start, waiting, told = time.monotonic(), list(requests), 0.0
+        answers: dict[RemoteSite, Message] = {}
         while waiting:
             for site in list(waiting):
                 try:
                     if answer := site.receive(seconds=0.25 if site is waiting[0] else 0):
                         answers[site] = answer
                         waiting.remove(site)
-                except SiteRefused as refusal:
-                    if refusal.rule != excused:
-                        raise
+                    elif time.monotonic() - start > self._deadline:
+                        raise site.give_up(f"did not answer within {self._deadline:g} s (`worker_deadline`)")
+                except errors.SiteDown as error:
                     waiting.remove(site)
-                    self._say_once(
-                        f"{refusal} It sits out such rounds, which a larger `clients_per_round` makes rarer."
-                    )
-            if waiting and (waited := time.monotonic() - start) > self._deadline:
-                raise waiting[0].give_up(f"did not answer within {self._deadline:g} s (`worker_deadline`)")
-            if waiting and waited > told + self._patience:
+                    if len(answers) + len(waiting) < (fewest or len(requests)):
+                        raise
+                    self._go_on_without([site], error)
+            if waiting and (waited := time.monotonic() - start) > told + self._patience:
                 told, names = waited, ", ".join(site.name for site in waiting)
                 log.info("Waiting for %s (%.0f s)", names, waited, extra={"progress": True})
         return {site: answers[site] for site in requests if site in answers}

@@ -17,6 +17,8 @@ from program_logic import errors
 
 log = logging.getLogger("fedlight")
 
+Request = tuple[Mapping[str, Any], Sequence[Any]]  # Fields and tensors.
+
 _ARRIVAL_SECONDS = 10  # How long one attempt waits for a site that dials in.
 
 
@@ -116,6 +118,11 @@ class RemoteSite:
     @property
     def connected(self) -> bool:
         return self._greeted and self._link is not None and not self._link.ended.done()
+
+    @property
+    def min_sites(self) -> int:
+        """The fewest sites in a sum that its policy allows."""
+        return least if isinstance(least := self.terms.fields.get("min_sites"), int) else 1
 
     def connect(self, after_seconds: float = 0) -> concurrent.futures.Future[None]:
         """Makes a new link in the background, unless that is under way. The future has any `SiteError`."""

@@ -6,13 +6,16 @@ import hashlib
 import logging
 import socket
 import ssl
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 import grpc
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
@@ -110,7 +113,7 @@ class Credentials:
         try:
             self._authority, certificate = map(x509.load_pem_x509_certificate, self._pems[:2])
             certificate.verify_directly_issued_by(self._authority)
-            read_key(self.files[2])
+            self._key: Any = read_key(self.files[2])
             self._client.load_verify_locations(self.files[0])
             self._client.load_cert_chain(self.files[1], self.files[2])
         except (ValueError, ssl.SSLError, InvalidSignature):
@@ -148,6 +151,25 @@ class Credentials:
             raise Untrusted(f"its certificate is not valid until {certificate.not_valid_before_utc.date()}")
         if certificate.serial_number in revoked_serial_numbers(self._folder / REVOKED, self._authority):
             raise Untrusted("its certificate was revoked")
+
+    def sign(self, content: bytes) -> dict[str, str]:
+        """Proof that this party wrote `content`, for `signer_of`."""
+        signature = self._key.sign(content, ec.ECDSA(hashes.SHA256()))
+        return {
+            "certificate": self.holder.certificate.public_bytes(serialization.Encoding.DER).hex(),
+            "signature": signature.hex(),
+        }
+
+    def signer_of(self, content: bytes, proof: Mapping[str, str]) -> Holder:
+        """Who wrote `content`. Raises `Untrusted` unless `proof` shows that, with a certificate that is in force."""
+        try:
+            certificate: Any = x509.load_der_x509_certificate(bytes.fromhex(proof["certificate"]))
+            certificate.verify_directly_issued_by(self._authority)
+            certificate.public_key().verify(bytes.fromhex(proof["signature"]), content, ec.ECDSA(hashes.SHA256()))
+        except (KeyError, ValueError, TypeError, InvalidSignature):
+            raise Untrusted("it is not signed with a certificate of this authority") from None
+        self.check(holder := Holder(certificate))
+        return holder
 
     def for_calling(self) -> grpc.ChannelCredentials:
         authority, certificate, key = self._pems

@@ -26,7 +26,7 @@ def root(tmp_path_factory, deal_clients):
     return deal_clients(tmp_path_factory.mktemp("clients"))
 
 
-RUNTIMES = ["embedded", "tff", "remote"]
+RUNTIMES = ["embedded", "tff", "remote", "remote, masked"]
 
 
 @contextlib.contextmanager
@@ -40,6 +40,7 @@ def open_over(root, runtime, serve, **options):
             context = stack.enter_context(remote.local_worker(listed, sites=3, **options))
         else:
             sites = {name: serve(root / name) for name in SITES}
+            options["secure_aggregation"] = "off" if runtime == "remote" else "on"
             context = stack.enter_context(remote.remote_workers({n: s.address for n, s in sites.items()}, **options))
             listed = context.list_clients(FOLDER)
         yield context, fl.SvmlightDataSource(listed, seed=1, sites=context.sites), sites.values()
@@ -120,6 +121,10 @@ def test_runs_other_federated_computations(context, own):
             count=tff.federated_sum(tff.federated_value(1, tff.CLIENTS)),
         )
 
+    if context.secure_aggregation:
+        with pytest.raises(fl.UserError, match="can only add"):
+            own(lambda: summarise(10, [1, 2, 6], [1, 0, 3]))
+        return
     assert own(lambda: summarise(10, [1, 2, 6], [1, 0, 3])) == {"sum": 39, "mean": 3, "weighted": 4.75, "count": 3}
     with pytest.raises(ValueError, match="number of clients"):
         summarise(0, [1, 2], [1])
@@ -135,18 +140,20 @@ def test_the_secure_sums_add_up_in_the_clear(context, own):
         )
 
     assert own(lambda: add([(7, 1), (2, 0), (3, 4)])) == (12, (12, 5), 2)
-    with pytest.raises(ValueError, match=r"outside \[0, 7\]"):
+    with (
+        contextlib.nullcontext() if context.secure_aggregation else pytest.raises(ValueError, match=r"outside \[0, 7\]")
+    ):
         add([(8, 1), (2, 0), (3, 4)])
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", RUNTIMES[:3])
 def test_packed_files_and_side_files_are_read_and_a_change_is_noticed(tmp_path, runtime, serve, small_job):
     texts = {"a.svm.bz2": bz2.compress(b"1 1:1\n" * 3), "b.svm.xz": lzma.compress(b"0 2:1\n" * 2), "c.svm": b"1 3:1\n"}
     for site, (name, text) in zip(SITES, texts.items(), strict=True):
         for folder in (tmp_path / "all", tmp_path / site / FOLDER):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(text)
-    path = (tmp_path / "west" / FOLDER if runtime == "remote" else tmp_path / "all") / "c.svm"
+    path = (tmp_path / "west" / FOLDER if "remote" in runtime else tmp_path / "all") / "c.svm"
 
     def labels(context, source):
         with tff.framework.get_context_stack().install(context):

@@ -202,13 +202,13 @@ def test_a_site_sits_out_a_round_in_which_it_has_too_few_rows(root, workers, run
     workers["west"].allow(min_rows=41)
     np.testing.assert_array_equal(train(runtime, process, [everyone])[0], without_west)
     assert runtime.attendance() == {"sites/north": 1, "sites/south [2]": 1, "sites/west": 0}
-    assert "site west refused, by its rule min_rows" in caplog.text
+    assert "site west sits out some sums of the step round, by its rule min_rows" in caplog.text
 
 
 def test_a_round_is_one_round_trip_of_sums_and_nothing_is_sent_twice(root, runtime_on, small_job, train):
     path = next((root / "north" / FOLDER).iterdir())
     path.write_text(path.read_text() * 300)
-    runtime, process = runtime_on(), small_job().training
+    runtime, process = runtime_on(secure_aggregation="off"), small_job().training
     everyone = cohorts(runtime.list_clients(FOLDER), runtime.sites, rounds=1, size=9)
     train(runtime, process, everyone)
     first = runtime.traffic_of(process.next)

@@ -18,7 +18,7 @@ from program.runtimes.workers import links, messages, tls
 from program.runtimes.workers.remote_site import SiteRefused
 from program.site import audit_log
 from program_logic import errors, options, processes
-from program_logic.computations import clients, steps
+from program_logic.computations import clients, evaluation, steps
 from program_logic.computations.first_pass import histograms, statistics
 from program_logic.data.population.listing import Client
 from program_logic.job import Job
@@ -160,10 +160,12 @@ def test_paths_stay_in_the_folders_that_are_allowed(site, runtime, data, tmp_pat
 
 
 def test_a_sum_over_too_few_rows_does_not_leave(site, runtime):
-    for paths in (["train/one.svm"], ["train/b.svm", "train/one.svm"], ["train/b.svm", "./train/b.svm"]):
+    for paths in (["train/one.svm"], ["train/b.svm", "train/one.svm"]):
         with refused(site, "min_rows"):
             rows_in(*paths)
-    assert site.log()[-1]["rows"] == 6
+    assert site.log()[-1]["rows"] == 7
+    with refused(site, "paths"):
+        rows_in("train/b.svm", "./train/b.svm")
     assert rows_in("train/a.svm", "train/one.svm") == site.log()[-1]["rows"] == 13
     site.allow(min_rows=1)
     assert rows_in("train/one.svm") == 1
@@ -242,6 +244,19 @@ def test_only_a_prepared_aggregation_with_fitting_arguments_is_answered(site, as
     assert [line["decision"] for line in site.log()].count("refused") == 17
 
 
+def test_only_the_clients_sizes_pass_beside_secure_aggregation(site, ask, counting, small_job):
+    site.allow(secure_aggregation=True)
+    ask("hello", **HELLO)
+    ask("prepare", **counting)
+    paths = np.array([b"train/a.svm"], object)
+    assert ask("sum", [paths, np.array([1.0, 0, 0])], computation=0, aggregation=0).tensors[1].tolist() == [16]
+    scores = evaluation.build_scoring(small_job().loader, small_job().model, True)
+    job, step, arguments = steps.describe(scores)
+    disguised = {"job": job.to_json(), "step": step, "arguments": [arguments[0], *counting["arguments"], 1]}
+    assert "refused" not in ask("prepare", computation=1, type=str(scores.type_signature), **disguised).fields
+    assert ask("sum", [paths], computation=1, aggregation=0).fields["refused"] == "secure_aggregation"
+
+
 def test_tffs_executor_service_is_not_there(site, certificates):
     credentials = tls.Credentials(certificates / "coordinator", tls.COORDINATOR).for_calling()
     with (
@@ -259,7 +274,7 @@ def test_the_log_has_every_request_and_no_data_and_without_it_nothing_leaves(sit
     assert rows_in("train/a.svm") == 12
     received = runtime.workers[0].traffic.received
     hello, prepare, total = site.log()
-    assert [line["step"] for line in site.log()] == ["hello", "prepare", "histograms"]
+    assert [line["step"] for line in site.log()] == ["hello", "prepare", "count_statistics"]
     assert (total["rows"], total["job"], hello["bytes"] > 0) == (12, prepare["job"], True)
     assert prepare["bytes"] + total["bytes"] == received and total["caller"].startswith("coordinator ")
     log = site.state / "audit.jsonl"

@@ -1,0 +1,63 @@
+"""The cryptography of secure aggregation: X25519, HKDF-SHA-256, AES-256 and Shamir's secret sharing. No TensorFlow."""
+
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+SECRET_BYTES, SHARE_BYTES = 32, 66
+_PRIME = 2**521 - 1
+_CHUNK = 2**14  # Numbers that are masked at a time, so that the mask stays in the processor's cache.
+_ZEROS = memoryview(bytes(8 * _CHUNK))
+
+
+def public_key(secret: bytes) -> bytes:
+    return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
+
+
+def agree(secret: bytes, other: bytes) -> bytes:
+    """What only the holders of `secret` and of the public key `other` can work out."""
+    return X25519PrivateKey.from_private_bytes(secret).exchange(X25519PublicKey.from_public_bytes(other))
+
+
+def derive(secret: bytes, purpose: str, context: bytes) -> bytes:
+    """A key for one use."""
+    return HKDF(hashes.SHA256(), 32, salt=None, info=f"fedlight {purpose} ".encode() + context).derive(secret)
+
+
+def apply(blocks: Sequence[np.ndarray], seed: bytes, context: bytes, add: bool) -> None:
+    """Adds to contiguous `blocks` the uniform mask that `seed` gives in this `context`, or subtracts it, in place."""
+    stream = Cipher(algorithms.AES(derive(seed, "mask", context)), modes.CTR(bytes(16))).encryptor()
+    buffer, operation = bytearray(len(_ZEROS) + 15), np.add if add else np.subtract
+    for block in blocks:
+        numbers = block.view()
+        numbers.shape = (block.size,)  # Unlike `reshape`, this fails rather than mask a copy.
+        mask = np.frombuffer(buffer, np.uint64 if block.dtype == np.uint64 else np.uint32, _CHUNK)
+        for start in range(0, len(numbers), _CHUNK):
+            part = numbers[start : start + _CHUNK]
+            stream.update_into(_ZEROS[: len(part) * mask.itemsize], buffer)
+            operation(part, mask[: len(part)], out=part)
+
+
+def split(secret: bytes, count: int, threshold: int) -> list[bytes]:
+    """`count` shares, any `threshold` of which give `secret`, while fewer say nothing of it (Shamir, 1979)."""
+    coefficients = [int.from_bytes(secret), *(secrets.randbelow(_PRIME) for _ in range(threshold - 1))]
+    values = (sum(c * x**power for power, c in enumerate(coefficients)) % _PRIME for x in range(1, count + 1))
+    return [value.to_bytes(SHARE_BYTES) for value in values]
+
+
+def combine(shares: Mapping[int, bytes]) -> bytes:
+    """The secret, from enough shares by their places in what `split` gave. Raises `ValueError` if one is false."""
+    total = 0
+    for place, share in shares.items():
+        others = [other for other in shares if other != place]
+        above, below = math.prod(other + 1 for other in others), math.prod(other - place for other in others)
+        total += int.from_bytes(share) * above * pow(below, -1, _PRIME)
+    if (secret := total % _PRIME) >> 8 * SECRET_BYTES:
+        raise ValueError("the shares do not belong together")
+    return secret.to_bytes(SECRET_BYTES)

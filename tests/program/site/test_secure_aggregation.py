@@ -1,0 +1,235 @@
+"""Three real sites and a coordinator that records every byte, follows the protocol or does not."""
+
+import asyncio
+import contextlib
+
+import numpy as np
+import pytest
+import tensorflow_federated as tff
+from scipy import stats
+
+import program_logic as fl
+from program.certificates import make_certificates
+from program.runtimes import remote
+from program.runtimes.secure import masks
+from program.runtimes.workers import remote_site, retries, tls
+from program.runtimes.workers.remote_site import SiteRefused
+from program.site import masking, session
+from program.site.policy import Policy, Refused
+
+SITES = ("north", "south [2]", "west")
+FOLDER = "train [1]"
+
+
+@pytest.fixture
+def sites(tmp_path, deal_clients, serve, certificates):
+    return {name: serve(deal_clients(tmp_path) / name, tls_dir=certificates / "sites" / name) for name in SITES}
+
+
+@pytest.fixture
+def open_runtime(sites, certificates, monkeypatch):
+    monkeypatch.setattr(retries, "sleep", lambda _: None)
+    with contextlib.ExitStack() as stack:
+
+        def open_one(**options):
+            addresses = {name: site.address for name, site in sites.items()}
+            runtime = stack.enter_context(remote.remote_workers(addresses, certificates / "coordinator", **options))
+            return runtime, fl.SvmlightDataSource(runtime.list_clients(FOLDER), sites=runtime.sites)
+
+        yield open_one
+
+
+@pytest.fixture
+def heard(monkeypatch):
+    """Every message that the coordinator gets, with its site."""
+    found, receive = [], remote_site.RemoteSite.receive
+
+    def record(self, seconds):
+        if answer := receive(self, seconds):
+            found.append((self.name, answer))
+        return answer
+
+    monkeypatch.setattr(remote_site.RemoteSite, "receive", record)
+    return found
+
+
+@pytest.fixture
+def wide_job(small_job):
+    return small_job(num_features=5000)  # All but a few of a site's weights are zeros, which would show at once.
+
+
+def assert_uniform(content):
+    """It fails by chance once in ten million times."""
+    assert stats.chisquare(np.bincount(np.frombuffer(content, np.uint8), minlength=256)).pvalue > 1e-7
+
+
+def assert_masked(heard):
+    assert any(answer.tensors for _, answer in heard)
+    for name in {name for name, _ in heard}:
+        sent = [b"".join(part.tobytes() for part in answer.tensors) for site, answer in heard if site == name]
+        for content in filter(None, sent):
+            assert_uniform(content)
+        words = np.frombuffer(b"".join(sent), np.uint32)
+        assert len(np.unique(words)) >= 0.99 * len(words)  # As a mask that was used twice would not give.
+    allowed = {"id", "now", "introduction", "min_rows", "min_sites", "site_metrics", "clients", "withheld"}
+    assert {name for _, answer in heard for name in answer.fields} <= allowed | {"key", "sealed", "shares"}
+
+
+@pytest.mark.parametrize(("min_sites", "round_trips"), [(None, 1), (2, 3)])
+def test_all_that_is_summed_arrives_as_noise_and_adds_up(open_runtime, wide_job, train, heard, min_sites, round_trips):
+    def run(**options):
+        runtime, source = open_runtime(**options)
+        everyone = list(source.everyone())
+        train(runtime, wide_job.training, everyone)  # The same round as the next, which must not look the same.
+        weights = train(runtime, wide_job.training, everyone * 2)[0]
+        with tff.framework.get_context_stack().install(runtime):
+            found = asyncio.run(fl.collect_statistics(source, wide_job.loader))
+            scores = asyncio.run(wide_job.evaluator(source)(wide_job.model.initial_weights(1)))
+        return (
+            runtime,
+            weights,
+            [*found.totals, *found.columns.squares, *found.labels.sums, scores["loss"], scores["auc"]],
+        )
+
+    _, expected, expected_sums = run(secure_aggregation="off")
+    with pytest.raises(AssertionError):
+        assert_masked(heard)
+    heard.clear()
+    runtime, weights, sums = run(min_sites=min_sites)
+    assert_masked(heard)
+    np.testing.assert_allclose(weights, expected, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(sums, expected_sums, rtol=1e-14)
+    assert runtime.secure_aggregation and runtime.traffic_of(wide_job.training.next).round_trips == round_trips
+    again, source = open_runtime(min_sites=min_sites)
+    np.testing.assert_array_equal(
+        train(again, wide_job.training, list(source.everyone()) * 2)[0], weights
+    )  # Other masks.
+
+
+@pytest.mark.parametrize("step", ["peers", "prepare", "share", "sum", "unmask"])
+def test_a_site_that_dies_at_any_step_does_not_spoil_the_round(step, open_runtime, wide_job, train, heard, monkeypatch):
+    plain, source = open_runtime(secure_aggregation="off")
+    (everyone,) = source.everyone()
+    counted = everyone if step == "unmask" else [everyone[0][:0], *everyone[1:]]
+    expected = train(plain, wide_job.training, [counted])[0]
+    carry_out = session.Session._carry_out
+
+    def die(self, request, entry):
+        if request.fields["request"] == step and self._hello.fields["site"] == "north":
+            self._link.close()
+        return carry_out(self, request, entry)
+
+    runtime, _ = open_runtime(min_sites=2)
+    heard.clear()
+    monkeypatch.setattr(session.Session, "_carry_out", die)
+    np.testing.assert_allclose(train(runtime, wide_job.training, [everyone])[0], expected, rtol=1e-5, atol=1e-6)
+    assert runtime.attendance()["sites/north"] == (step == "unmask")
+    assert_masked(heard)
+
+
+def test_a_policy_can_insist(sites, open_runtime, small_job, train, certificates):
+    def rule(opened):
+        try:
+            train(opened[0], small_job().training, opened[1].everyone())
+        except SiteRefused as refusal:
+            return refusal.rule
+
+    plain = open_runtime(secure_aggregation="off")
+    for name, value in {"min_sites": 3, "secure_aggregation": True}.items():
+        sites["west"].allow(**{name: value})
+        assert rule(plain) == name
+    secure = open_runtime(min_sites=2)
+    assert rule(secure) is None
+    assert [line["sites"] for line in sites["west"].log() if line["step"] == "round"][-1] == 3
+    sites["west"].allow(min_sites=4)
+    assert rule(secure) == "min_sites"
+    known = [tls.Credentials(certificates / "sites" / name, tls.SITE).holder.fingerprint for name in SITES]
+    sites["west"].allow(min_sites=None, peers=known[:1])
+    assert rule(secure) == "peers"
+    sites["west"].allow(peers=known[:2], site_metrics=False)
+    assert rule(secure) is None
+    with tff.framework.get_context_stack().install(secure[0]):
+        assert asyncio.run(small_job().evaluator(secure[1])(small_job().model.initial_weights()))["rows"] > 0
+
+
+def test_it_is_on_from_three_sites_and_two_are_told_what_they_learn(caplog):
+    def is_on(count, **options):
+        with remote.remote_workers({f"{n}": f"unix:{n}" for n in range(count)}, **options) as runtime:
+            return runtime.secure_aggregation
+
+    caplog.set_level("INFO")
+    assert [is_on(1), is_on(3), is_on(3, secure_aggregation="off")] == [False, True, False] and not caplog.text
+    assert not is_on(2) and is_on(2, secure_aggregation="on")
+    assert caplog.text.count("each can work out the other's sum") == 2
+    assert is_on(4, min_sites=2) and "`min_sites` is 3" in caplog.text
+
+
+class TestACoordinatorThatCheats:
+    @pytest.fixture
+    def maskers(self, certificates):
+        found = [masking.Masker(tls.Credentials(certificates / "sites" / name, tls.SITE)) for name in SITES]
+        for masker in found:
+            masker.meet([each.introduction() for each in found])
+        return found
+
+    def masked(self, maskers, number=0):
+        """The sites' masked zeros, and their keys for this sum."""
+        shared = [masker.share(number, 2, Policy()) for masker in maskers]
+        keys, blocks = [each["key"] for each in shared], [np.zeros(4000, np.uint64) for _ in maskers]
+        for place, masker in enumerate(maskers):
+            masker.mask([blocks[place]], {"keys": keys, "sealed": [each["sealed"][place] for each in shared]}, Policy())
+        return blocks, keys
+
+    def test_cannot_stand_in_the_middle(self, maskers, certificates, tmp_path):
+        north, south, west = (each.introduction() for each in maskers)
+        make_certificates(tmp_path, ["west"])
+        own_key = masking.Masker(None).introduction()
+        as_itself = masking.Masker(tls.Credentials(certificates / "coordinator", tls.COORDINATOR)).introduction()
+        stranger = masking.Masker(tls.Credentials(tmp_path / "sites/west", tls.SITE)).introduction()
+        south_again = masking.Masker(tls.Credentials(certificates / "sites/south [2]", tls.SITE)).introduction()
+        for instead in (own_key, west | own_key, as_itself, stranger, south_again, south):
+            with pytest.raises(Refused):
+                maskers[0].meet([north, south, instead])
+        with pytest.raises(Refused):
+            maskers[0].meet([north])
+        with pytest.raises(Refused):
+            maskers[0].mask([np.zeros(1, np.uint64)], {"number": 0}, Policy())
+
+    def test_cannot_swap_a_sums_key_or_leave_a_peer_out(self, maskers):
+        for number, field in enumerate(["keys", "sealed"]):
+            shared = [masker.share(number, 2, Policy()) for masker in maskers]
+            asked = {"keys": [each["key"] for each in shared], "sealed": [each["sealed"][0] for each in shared]}
+            asked[field][1] = masks.public_key(bytes(32)).hex() if field == "keys" else ""
+            with pytest.raises(Refused, match="changed on the way"):
+                maskers[0].mask([np.zeros(1, np.uint64)], asked, Policy())
+
+    def test_cannot_have_a_mask_used_twice_or_a_low_threshold(self, maskers):
+        maskers[0].mask([np.zeros(1, np.uint64)], {"number": 5}, Policy())
+        for number in (5, 4):
+            with pytest.raises(Refused, match="higher number"):
+                maskers[0].mask([np.zeros(1, np.uint64)], {"number": number}, Policy())
+        with pytest.raises(Refused, match="more than half"):
+            maskers[0].share(6, 1, Policy())
+        _, keys = self.masked(maskers, 7)
+        with pytest.raises(Refused, match="masked once"):
+            maskers[0].mask([np.zeros(1, np.uint64)], {"keys": keys, "sealed": keys}, Policy())
+
+    def test_learns_nothing_of_a_live_site_by_calling_it_dead(self, maskers):
+        blocks, keys = self.masked(maskers)
+        context = masking.context_of([bytes.fromhex(each.introduction()["key"]) for each in maskers], 0, 2)
+        # It has west's blocks, and tells the other two that it has not. West itself is told the truth.
+        given = [
+            masker.unmask(survivors) for masker, survivors in zip(maskers, ([0, 1], [0, 1], [0, 1, 2]), strict=True)
+        ]
+        key = masks.combine({place: bytes.fromhex(given[place][2]) for place in (0, 1)})
+        assert masks.public_key(key).hex() == keys[2]
+        for peer in (0, 1):
+            masks.apply([blocks[2]], masks.agree(key, bytes.fromhex(keys[peer])), context, add=True)
+        assert_uniform(blocks[2].tobytes())  # West's own mask is left, and only one share of its seed came.
+        for masker in maskers:
+            with pytest.raises(Refused, match="unmasked once"):
+                masker.unmask([0, 1, 2])
+        for number, survivors in enumerate([[0], [0, 0], [1, 2], [0, 7]], 1):
+            self.masked(maskers, number)
+            with pytest.raises(Refused, match="must be in the sum"):
+                maskers[0].unmask(survivors)
