@@ -20,8 +20,9 @@ from program_logic.models import model as model_lib
 
 _VALIDATED_ROUNDS = 1000
 _MOST_CLIENTS = 1024  # In a default cohort, and in validation.
-_MOST_VALIDATION_ROWS, _MOST_VALIDATION_LOGITS = 20_000, 2**24
-_NETWORK_RATE, _TABLE_RATE = 0.15, 4.0  # Over the server's rate.
+_VALIDATION_ROWS = 1_000, 20_000  # Within these, as many are scored as give so many logits:
+_VALIDATION_LOGITS = 2**24
+_NETWORK_RATE, _TABLE_RATE = 0.1, 4.0  # Over the server's rate.
 _SPARSE_ROWS = 3
 
 
@@ -94,7 +95,7 @@ def with_validation(
     if summary.client_sizes is not None:
         sizes = summary.client_sizes
         rows *= np.sum(sizes * np.minimum(chances.client_rate * (sizes if chances.by_size else 1), 1)) / np.sum(sizes)
-    most = min(_MOST_VALIDATION_ROWS, _MOST_VALIDATION_LOGITS / validation.blend_count(model) / model.task.outputs)
+    most = np.clip(_VALIDATION_LOGITS / validation.blend_count(model) / model.task.outputs, *_VALIDATION_ROWS)
     settings = validation.ValidationSettings(float(min(fraction, most / rows)), _MOST_CLIENTS, chances)
     return attrs.evolve(chosen, validation=settings, default_rounds=_VALIDATED_ROUNDS)
 
@@ -121,6 +122,7 @@ def _adjustments(
     by_role = {
         "hidden": attrs.evolve(free, orthogonal_step=0.2 * _NETWORK_RATE * rate, decay=decay),
         "output": attrs.evolve(step, decay=decay),
+        "ramps": attrs.evolve(step, l2=4 * l2),
         "gate": attrs.evolve(free, step_scale=3 * _NETWORK_RATE),
     }
     layout = model.head.layout() if isinstance(model.head, candidates.CandidatesHead) else []

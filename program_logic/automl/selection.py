@@ -15,9 +15,9 @@ PERIOD = 10  # Rounds between validations.
 _AVERAGE_DECAY = 0.97
 _LEAST_PATIENCE = 100
 _LEAST_GAIN, _LEAST_STEP = 0.002, 1e-4  # A fall of the loss counts from this share of it, and from this size.
-# Blending maximises the held-out rows' likelihood times a Dirichlet prior that is worth this many nats a candidate.
+# Blending maximises the held-out rows' likelihood times a Dirichlet prior that is worth this many nats in all.
 # With few rows, that keeps a lucky candidate from taking all the weight.
-_BLEND_PRIOR = 2.0
+_BLEND_PRIOR = 6.0
 
 
 class Selection(NamedTuple):
@@ -80,7 +80,10 @@ class Validator:
             rows=np.int64(rows or state.rows),
             start_loss=found[-1] if round_number == 0 and rows else state.start_loss,
         )
-        state = await self._reblend(state) if count > 1 and rows else state._replace(loss=state.losses[0])
+        if count == 1:
+            state = state._replace(loss=state.losses[0])
+        elif rows:
+            state = await self._reblend(state)
         if not rows or state.last_gain[1] - state.loss > max(_LEAST_GAIN * state.loss, _LEAST_STEP):
             state = state._replace(last_gain=np.r_[round_number, state.loss])
         by_name = dict(zip(self.model.spec.candidates or [self.model.spec.architecture], found, strict=False))
@@ -131,10 +134,10 @@ class Validator:
         return bool(self.warm and np.isfinite(state.start_loss) and not state.loss < state.start_loss)
 
     async def _losses(self, weights: model_lib.Weights, blends: Any) -> tuple[np.ndarray, int]:
-        """The mean loss of each of `blends`, and the number of rows; 0 if none has a loss."""
+        """The mean loss of each of `blends`, and the number of rows; NaN and 0 if no row has a loss."""
         padded = np.resize(np.array(blends, np.float32), (validation.blend_count(self.model), len(blends[0])))
         sums = await materialize(self.computation(weights, padded))
-        return sums.losses[: len(blends)] / (sums.weight or 1), round(sums.rows) if sums.weight else 0
+        return sums.losses[: len(blends)] / (sums.weight or np.nan), round(sums.rows) if sums.weight else 0
 
     async def _rescored(self, state: Selection, round_number: int) -> Selection:
         losses, _ = await self._losses(state.best, np.eye(self.model.candidate_count))
@@ -150,7 +153,7 @@ class Validator:
         losses, rows = await self._losses(state.best, blends)
         # The squared error is a log-likelihood once its variance is fitted too.
         surprise = np.log(np.maximum(losses, 1e-30)) / 2 if self.model.spec.task == "regression" else losses
-        at = np.argmin(np.nan_to_num(rows * surprise - _BLEND_PRIOR * np.log(blends).sum(axis=1), nan=np.inf))
+        at = np.argmin(np.nan_to_num(rows * surprise - _BLEND_PRIOR * np.log(blends).mean(axis=1), nan=np.inf))
         frozen = (*state.best.non_trainable[:-1], blends[at].astype(np.float32))
         return state._replace(best=state.best._replace(non_trainable=frozen), loss=losses[at])
 

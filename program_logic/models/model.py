@@ -85,6 +85,14 @@ class ModelSpec:
             raise errors.UserError(f"A binary task needs 2 labels, not {count}. Check `task` and `labels`.")
         if count < (least := {"multiclass": 2, "multilabel": 1}.get(self.task, 0)):
             raise errors.UserError(f"A {self.task} task needs {least} or more labels, not {count}. Check `labels`.")
+        # A site takes a spec from another organisation, and these size its networks.
+        bounded = 0 <= self.numeric_columns <= len(self.dense_columns) <= scaling.MOST_DENSE
+        if not (
+            bounded and 0 <= self.ramps <= 2 * scaling.MOST_DENSE and len(set(self.candidates)) == len(self.candidates)
+        ):
+            raise errors.UserError(
+                "The model has more dense columns, ramps or candidates than any that fedlight makes."
+            )
         if count > limits.MAX_CLASSES:
             raise errors.UserError(f"There are more labels than the limit of {limits.MAX_CLASSES:,}.")
 
@@ -142,7 +150,7 @@ class Model:
         elif spec.architecture == "mlp":
             self.head = heads.MlpHead(spec.units, self.task.outputs)
         elif spec.architecture == "auto":
-            shape = self.task.outputs, len(spec.dense_columns), spec.numeric_columns, spec.ramps
+            shape = self.task.outputs, len(spec.dense_columns), spec.numeric_columns, spec.ramps, spec.table_rows > 0
             self.head = candidates.CandidatesHead(spec.candidates, *shape)
 
     @property

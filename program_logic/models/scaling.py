@@ -13,7 +13,7 @@ import tensorflow as tf
 # unit length; or not at all, because every column in use is dense.
 SPARSE_SCALINGS = ("factor", "clipped", "tf_idf", "unused")
 SPARSE_CLIP = 8.0
-_ALL_DENSE, _MOST_DENSE, _VERY_WIDE = 256, 1024, 10_000  # In columns.
+_ALL_DENSE, MOST_DENSE, _VERY_WIDE = 256, 1024, 10_000  # In columns.
 _COMMON = 0.05  # The share of the rows that hold a column that is not rare.
 _DENSE_CLIP = 5.0  # In spreads. A column whose own quantiles reach further is clipped at three times those.
 _IQR_OF_A_NORMAL = 1.35
@@ -80,7 +80,7 @@ def choose_dense(frequency: np.ndarray, size: np.ndarray, rows: float) -> np.nda
         elif used > _VERY_WIDE:
             chosen &= np.abs(size - 1) > 0.01
     columns = np.flatnonzero(chosen)
-    return np.sort(columns[np.argsort(-frequency[columns], kind="stable")[:_MOST_DENSE]])
+    return np.sort(columns[np.argsort(-frequency[columns], kind="stable")[:MOST_DENSE]])
 
 
 def _usual_size(frequency: np.ndarray, size: np.ndarray) -> float:

@@ -10,7 +10,7 @@ from program_logic.computations.first_pass import counts, histograms
 from program_logic.data import packing, segments, site_rows
 from program_logic.data import source as source_lib
 from program_logic.models import model as model_lib
-from program_logic.models import scaling
+from program_logic.models import scaling, tasks
 
 _ENOUGH_ROWS = 100_000  # For second moments, which cost the square of the dense columns for each row.
 _FEWEST_ROWS = 10  # The products of a smaller sample would give its rows away.
@@ -78,3 +78,15 @@ def count_moments(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> h
         "labels": by_label,
         "products": histograms.Histogram(tf.range(tf.size(products, tf.int64)), tf.reshape(products, [-1])),
     }
+
+
+async def collect_queries(source: source_lib.SvmlightDataSource, loader: clients.ClientLoader) -> float:
+    """How many queries the clients that are fit for ranking hold, in the current context."""
+    return float((await histograms.sum_histograms(source, loader, count_queries))["queries"].sums.sum())
+
+
+@steps.named
+def count_queries(_: tf.Tensor, data: packing.Clients, __: tf.Tensor) -> histograms.Histograms:
+    """A site's part of `collect_queries`."""
+    queries = tf.size(tf.unique(counts.usable_rows(data, clients.fault_kinds(tasks.Ranking)).query)[0])
+    return {"queries": histograms.Histogram(tf.zeros([1], tf.int64), tf.cast([queries], tf.float64))}
