@@ -38,11 +38,6 @@ def export(asked: Options) -> None:
     if custom := released.custom_functions(asked.model):
         raise errors.UserError(f"the custom function {custom[0]} cannot be exported. Serve the SavedModel instead.")
     built, weights = released.load(asked.model, Reading(), asked.head)
-    if built.model.features.table or built.model.features.missing_values:
-        setting = "label_column" if built.model.features.table else "missing_values"
-        raise errors.UserError(
-            f"the reading that `{setting}` asks for cannot be exported. Serve the SavedModel instead."
-        )
     if asked.format == "onnx":
         from program_logic.models.export import onnx_graph
 
