@@ -27,7 +27,7 @@ def descent(
         tape.watch(trainable)
         losses, counted = loss_of(candidate_logits(model, weights, sample.rows, heads.Dropout(halves, sample.keys)))
         loss = tf.reduce_sum(losses)
-    steps = tape.gradient(loss, trainable, tf.constant(-1 / total), tf.UnconnectedGradients.ZERO)
+    steps = tape.gradient(loss, trainable, tf.constant(-1 / total, tf.float32), tf.UnconnectedGradients.ZERO)
     update = tuple(tf.reshape(tf.convert_to_tensor(step), w.shape) for step, w in zip(steps, trainable, strict=True))
     return update, tf.cast(loss / model.candidate_count, tf.float64), tf.cast(counted, tf.float64)
 

@@ -101,7 +101,7 @@ class CandidatesHead:
     def layout(self) -> list[tuple[int, str, tuple[int, ...]]]:
         """For each trainable weight: the candidate that it belongs to, its role, and its shape."""
         waves = (self.numeric * self._waves, 1)
-        found = []
+        found: list[tuple[int, str, tuple[int, ...]]] = []
         for number, name in enumerate(self.names):
             encoding = CANDIDATES[name].encoding
             if encoding and not CANDIDATES[name].is_network:
