@@ -13,7 +13,7 @@ from program_logic import errors
 from program_logic.data.population.listing import Client
 from program_logic.data.source import SvmlightDataSource
 from program_logic.job import Job
-from program_logic.privacy import accounting, ledger, run
+from program_logic.privacy import accounting, ledger, rows, run
 
 
 def open_private_run(
@@ -22,12 +22,18 @@ def open_private_run(
     """What pays for reading `train`, with its ledger in `folder`. None if `job` is not private.
 
     Raises:
-      UserError: If a test file is a training file, the budget cannot be accounted for, or the ledger is damaged.
+      UserError: If a training file is named twice or is a test file, or for a bad budget or ledger.
     """
     asked = job.privacy
     if asked.dp_epsilon is None or asked.dp_delta is None:
         return None
-    training_files = set(map(_file, train.clients))
+    if asked.dp_unit == "row" and isinstance(train.sites, tuple):
+        raise errors.UserError("`dp_unit=row` does not run with `runtime=remote`.")
+    training_files = {_file(client): client for client in train.clients}
+    if twice := [client for client in train.clients if training_files[_file(client)] is not client]:
+        raise errors.UserError(
+            f"{twice[0].path} is among the training clients twice, which the noise does not allow for."
+        )
     if not asked.allow_test_overlap and (shared := [client for client in test if _file(client) in training_files]):
         raise errors.UserError(
             f"the test file {shared[0].path} is a training file too. Test metrics are exact, and would give it away. "
@@ -35,7 +41,10 @@ def open_private_run(
         )
     budget = accounting.Budget(asked.dp_epsilon, asked.dp_delta)
     code = hashlib.sha256(repr(sorted(job.files.items())).encode()).hexdigest()
-    return run.PrivateRun(train, budget, open_ledger(folder, resuming), job.total_rounds, code, asked.allow_few_clients)
+    given = train, budget, open_ledger(folder, resuming), job.total_rounds, code, asked.allow_few_clients
+    return (
+        rows.RowPrivateRun(*given, job.reading.skip_bad_clients) if asked.dp_unit == "row" else run.PrivateRun(*given)
+    )
 
 
 def _file(client: Client) -> tuple[object, ...]:

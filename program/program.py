@@ -67,6 +67,10 @@ async def _train(
         {"training": train_data_source, "test": test_data_source},
         settings.runtime.on_changed_file == "stop",
     )
+    if private_run and private_run.sites_keep_secrets:
+        # A hash of a site's rows would give them away. And what a crash loses is charged again, so it must be little.
+        sources["training"] = None
+        outputs = attrs.evolve(outputs, checkpoint_every_k_rounds=max(private_run.spare_attempts // 4, 1))
     record = attrs.evolve(record, contents=await contents.check_all(sources, built.loader, record.contents, stop))
     validator, train_data_source = built.validator(train_data_source), built.cohorts(train_data_source)
     own_rule = settings.retries.should_discard_round

@@ -187,14 +187,18 @@ class Rounds:
 class Privacy:
     """The differential privacy that is asked for, if any."""
 
-    dp_epsilon: float | None = options.number(None, "Cover all that is released by this client-level guarantee.")
-    dp_delta: float | None = options.number(None, "The guarantee's delta; well below 1 / clients.", below=1)
-    dp_clip: float | None = options.number(None, "A fixed bound on each client's update. By default it adapts.")
+    dp_epsilon: float | None = options.number(None, "Cover all that is released by this guarantee.")
+    dp_delta: float | None = options.number(
+        None, "The guarantee's delta; well below 1 / clients, or 1 / rows.", below=1
+    )
+    dp_unit: str = options.choice(["client", "row"], "What the guarantee hides. For ranking, row means a query.")
+    dp_clip: float | None = options.number(None, "A fixed bound on each client's update, or each row's gradient.")
     allow_few_clients: bool = options.switch(False, "Spend the budget on too few clients for a useful model.")
     allow_test_overlap: bool = options.switch(False, "Release exact metrics of test files that are trained on too.")
 
     def __attrs_post_init__(self) -> None:
-        if (self.dp_epsilon is None) != (self.dp_delta is None) or (self.dp_clip and not self.dp_epsilon):
+        asked = self.dp_epsilon or self.dp_delta or self.dp_clip or self.dp_unit == "row"
+        if asked and (self.dp_epsilon is None or self.dp_delta is None):
             raise errors.UserError("A private run needs both `dp_epsilon` and `dp_delta`.")
 
 
@@ -232,6 +236,16 @@ class Job:
             )
         if self.private and self.model.validation_fraction:
             raise errors.UserError("A private run takes no `validation_fraction`: its budget goes to training.")
+        if self.privacy.dp_unit == "row":
+            for name in ("clients_per_round", "client_epochs", "client_learning_rate", "proximal_strength"):
+                if getattr(self.tuning, name):
+                    raise errors.UserError(f"`dp_unit=row` takes no `{name}`: every client sends one gradient a round.")
+            if self.reading.label_column:
+                raise errors.UserError("`dp_unit=row` takes no `label_column`: it cannot agree on a table's columns.")
+            if self.model.feature_scaling == "max_abs":
+                raise errors.UserError(
+                    "`dp_unit=row` takes no `feature_scaling=max_abs`: a maximum is one row's value."
+                )
         if self.private and self.rounds.update_dtype != "float32":
             raise errors.UserError("A private run needs `update_dtype=float32`: rounding would break the clip's bound.")
 

@@ -13,13 +13,14 @@ from program_logic import options, reading_agreement, user_code, warm_start
 from program_logic.automl import design as design_lib
 from program_logic.automl import rates, selection
 from program_logic.computations import clients, evaluation, fed_avg, steps, validation
-from program_logic.computations.aggregation import averaging, private_steps, rounding_steps
+from program_logic.computations.aggregation import averaging, rounding_steps
 from program_logic.computations.first_pass import moments as moments_lib
 from program_logic.computations.first_pass import summaries
 from program_logic.data.features import features as features_lib
 from program_logic.data.source import SvmlightDataSource
 from program_logic.job import Job, Reading
 from program_logic.models import model as model_lib
+from program_logic.privacy import rows  # noqa: F401  It names the steps that a site may be asked for.
 from program_logic.privacy.run import PrivateRun
 from program_logic.review import decision
 from program_logic.review.importance import Importance, measure_importance
@@ -208,15 +209,13 @@ async def complete_job(
     warm = warm_start.WarmStart(asked.warm_start, loader.features) if asked.warm_start else None
     declared = warm.declare(declared) if warm else declared
     if private_run:
-        if declared.architecture == "auto" and not warm:  # Its noise grows with the weights, and choosing costs budget.
-            declared = attrs.evolve(declared, architecture="linear")
-        summary = await private_run.survey(loader, declared)
+        summary = await private_run.survey(loader, declared, bool(warm))
     else:
         summary = await summaries.survey(train, loader, declared, skip, ignore)
     uses_zero = summary.used is not None and summary.used[loader.features.offset :][:1].any()
     job = reading_agreement.with_names(job, loader.features, summary.spec.width, bool(uses_zero))
     too_few = asked.validation_fraction is None and summary.rows * _VALIDATION_FRACTION < _LEAST_VALIDATION_ROWS
-    if declared.architecture == "auto" and too_few and not warm:
+    if declared.architecture == "auto" and too_few and not warm and not private_run:
         summary = attrs.evolve(summary, spec=attrs.evolve(summary.spec, architecture="linear"))
     design = design_lib.design_model(summary, declared.feature_scaling)
     design = warm.adopt(design) if warm else design
@@ -252,10 +251,7 @@ def _aggregation_steps(job: Job, clients_per_round: int) -> list[averaging.Step]
     stack: list[averaging.Step] = []
     if job.private:
         assert job.noise, "The job has not been completed."
-        stack.append(private_steps.Clipping(job.noise.initial_clip, job.noise.adaptive_clip))
-        stack.append(
-            private_steps.GaussianNoise(job.noise.noise_multiplier, clients_per_round, job.noise.adaptive_clip)
-        )
+        stack += job.noise.steps(clients_per_round)
     if job.rounds.update_dtype == "bfloat16":
         stack.append(rounding_steps.Bfloat16())
     if job.secure_sum_bound:

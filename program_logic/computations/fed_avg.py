@@ -56,7 +56,7 @@ def build_fed_avg(
       use_xla: Whether to compile the client and server updates. By default, if the current context can.
 
     Raises:
-      ValueError: If `loader` reads other features than the model's.
+      ValueError: If `loader` reads other features than the model's, or `averaging` does not fit `client`.
     """
     loader = loader or clients.ClientLoader(model.features)
     if loader.features != model.features:
@@ -64,6 +64,8 @@ def build_fed_avg(
     if use_xla is None:
         use_xla = getattr(tff.framework.get_context_stack().current, "supports_xla", False)
     mean = averaging or averaging_lib.Averaging()
+    if client.sampling and (mean.private or mean.one_client_a_site):
+        raise ValueError("This `averaging` needs each client's own update, which `client.sampling` does not make.")
     loops: traversal.Traversal = traversal.Stepwise() if use_xla else traversal.AtOnce()
     start = initial_weights or model.initial_weights(seed)
     weights_type = type_of(start)
@@ -104,9 +106,12 @@ def build_fed_avg(
     def run_round(state: tff.Value, paths: tff.Value) -> tff.learning.templates.LearningProcessOutput:
         weights, optimizer, averaging_state, rounds, attempt = state
         orders = (weights, rounds, attempt, *([averaging_state.clip] if hasattr(averaging_state, "clip") else []))
-        sums = tff.federated_map(
-            train_site, (tff.federated_broadcast(tff.federated_zip(orders)), paths, loader.load(paths))
-        )
+        data = loader.load(paths)
+        if own_sums := getattr(mean.steps[0], "site_sums", None):  # Privacy for rows needs each row's own gradient.
+            sums = own_sums(model, weights, averaging_state, paths, data)
+            sums = tff.federated_map(tff.tensorflow.computation(lambda own: mean.encode(own)), sums)
+        else:
+            sums = tff.federated_map(train_site, (tff.federated_broadcast(tff.federated_zip(orders)), paths, data))
         averaging_state, total = mean.steps[-1].add_up(averaging_state, sums)
         trainable, *rest, metrics = tff.federated_map(
             server_step, (weights.trainable, optimizer, averaging_state, rounds, total)
@@ -115,7 +120,7 @@ def build_fed_avg(
         return tff.learning.templates.LearningProcessOutput(state, metrics)
 
     state_type = initialize.type_signature.result.member
-    return tff.learning.templates.LearningProcess(
+    process = tff.learning.templates.LearningProcess(
         initialize,
         run_round,
         get_model_weights=tff.federated_computation(lambda state: state.weights, state_type),
@@ -123,6 +128,8 @@ def build_fed_avg(
             lambda state, weights: FedAvgState(weights, *list(state)[1:]), state_type, weights_type
         ),
     )
+    process.one_client_a_site = mean.one_client_a_site  # For `train_model`.
+    return process
 
 
 def _compact_constant(weight: np.ndarray) -> tf.Tensor:

@@ -55,7 +55,7 @@ class Budget:
         if self.spent(after or {}) > 0.99 * self.epsilon:
             raise ValueError("Nothing is left of the budget.")
         # The search is over 1 / noise, up from 0, and has a floor, because a PLD's size grows as 1 / noise**2.
-        floor = min(0.3, 0.25 / math.sqrt(self.epsilon))
+        floor = self.least_noise
         guess = max(8 * sampling_rate * math.sqrt(count) / self.epsilon, 2 / math.sqrt(self.epsilon))
 
         def event(inverse: float) -> dp_accounting.DpEvent:
@@ -70,6 +70,11 @@ class Budget:
         except dp_accounting.mechanism_calibration.NoBracketIntervalFoundError:
             found = math.inf
         return Mechanism(max(guess / found, floor), sampling_rate)
+
+    @property
+    def least_noise(self) -> float:
+        """The smallest noise multiplier that `calibrate` gives."""
+        return min(0.3, 0.25 / math.sqrt(self.epsilon))
 
     def _delta_left(self, events: Events) -> float:
         return self.delta - sum(each.delta * count for each, count in events.items() if isinstance(each, Thresholded))

@@ -9,6 +9,7 @@ import tree
 import xxhash
 
 from program_logic import errors, training, training_rounds
+from program_logic.computations import site_noise
 from program_logic.privacy import accounting
 from program_logic.privacy import ledger as ledger_lib
 
@@ -36,8 +37,8 @@ class Attempts:
     _question: str | None = attrs.field(default=None, init=False)
 
     def begin(self, state: Any, round_number: int, attempt: int) -> Any:
-        """`train_model`'s `begin_attempt`: charges the attempt, and puts its noise and epsilon in the state."""
-        sent = digest(state.weights, state.averaging.clip)
+        """`train_model`'s `begin_attempt`: charges the attempt, and puts its randomness and epsilon in the state."""
+        sent = digest(state.weights, getattr(state.averaging, "clip", ()))
         question = self.ledger.name(self.context, self.mechanism, round_number, attempt, sent)
         events = self.ledger.events(before=question)
         events[self.mechanism] += 1
@@ -51,10 +52,14 @@ class Attempts:
             )
         self.ledger.charge(question, self.mechanism)
         self._question = question
-        noise = self.ledger.randomness(question, "noise").standard_normal(
-            1 + sum(map(np.size, state.weights.trainable))
+        rng, averaging = (
+            self.ledger.randomness(question, "noise"),
+            state.averaging._replace(epsilon=np.float64(epsilon)),
         )
-        return state._replace(averaging=state.averaging._replace(noise=noise, epsilon=np.float64(epsilon)))
+        if hasattr(averaging, "key"):  # The sites draw the noise.
+            return state._replace(averaging=averaging._replace(key=site_noise.new_key(rng)))
+        noise = rng.standard_normal(1 + sum(map(np.size, state.weights.trainable)))
+        return state._replace(averaging=averaging._replace(noise=noise))
 
     def cohort_randomness(self) -> np.random.Generator:
         return self.ledger.randomness(self._open_question(), "cohort")

@@ -21,12 +21,12 @@ class GaussianQueries:
     """
 
     def __init__(self, noise_multiplier: float, rng: np.random.Generator) -> None:
-        self._precision, self._rng = noise_multiplier**-2, rng
+        self._precision, self.rng = noise_multiplier**-2, rng
 
     def noised(self, values: np.ndarray, share: float) -> tuple[np.ndarray, float]:
         """`values` with noise, and the noise's standard deviation."""
-        deviation = self._spend(share)
-        return values + self._rng.normal(0, deviation, values.shape), deviation
+        deviation = self.spend(share)
+        return values + self.rng.normal(0, deviation, values.shape), deviation
 
     def thresholded(self, histogram: np.ndarray, share: float) -> np.ndarray:
         """`histogram` with noise, and 0 in the buckets that noise or a single client could have filled."""
@@ -34,10 +34,11 @@ class GaussianQueries:
 
     def thresholded_parts(self, parts: Iterable[np.ndarray], size: int, share: float) -> Iterator[np.ndarray]:
         """`thresholded` for a histogram of `size` buckets that is too large to hold, a part at a time."""
-        deviation = self._spend(share)
-        return (above_threshold(part + self._rng.normal(0, deviation, part.shape), deviation, size) for part in parts)
+        deviation = self.spend(share)
+        return (above_threshold(part + self.rng.normal(0, deviation, part.shape), deviation, size) for part in parts)
 
-    def _spend(self, share: float) -> float:
+    def spend(self, share: float) -> float:
+        """The deviation of the noise that `share` buys, for a caller who has that noise added elsewhere."""
         if not 0 < share <= 1 or not self._precision:
             raise ValueError("A query needs a share in (0, 1] of a budget that is not used up.")
         spent = share * self._precision

@@ -9,7 +9,7 @@ import attrs
 from program_logic import defaults, errors
 from program_logic.computations import clients
 from program_logic.computations.aggregation import averaging as averaging_lib
-from program_logic.computations.aggregation import private_steps
+from program_logic.computations.aggregation import private_steps, row_steps
 from program_logic.computations.first_pass import histograms, summaries
 from program_logic.data import source as source_lib
 from program_logic.privacy import accounting, attempts, bounds, gaussian, sampling
@@ -34,6 +34,7 @@ class Plan:
 
     `sites` is the number of sites that cohorts are dealt to, where the runtime leaves that open. It is fixed, since
     another would round the sums otherwise, and a round that is repeated after a crash would be charged again.
+    `expected_rows` is set if the unit is a row: it and `shared_noise` are then as for `row_steps.NoisyRows`.
     """
 
     noise_multiplier: float
@@ -41,6 +42,20 @@ class Plan:
     initial_clip: float
     adaptive_clip: bool
     sites: int | None = None
+    expected_rows: float | None = None
+    shared_noise: bool = True
+
+    @property
+    def by_row(self) -> bool:
+        return self.expected_rows is not None
+
+    def steps(self, clients_per_round: int) -> list[averaging_lib.Step]:
+        """The steps of aggregation that carry it out."""
+        if self.expected_rows is not None:
+            sampled = self.noise_multiplier, self.sampling_rate, self.initial_clip, self.expected_rows
+            return [row_steps.NoisyRows(*sampled, self.sites or 1, self.shared_noise)]
+        noise = private_steps.GaussianNoise(self.noise_multiplier, clients_per_round, self.adaptive_clip)
+        return [private_steps.Clipping(self.initial_clip, self.adaptive_clip), noise]
 
 
 @attrs.define
@@ -64,6 +79,15 @@ class PrivateRun:
     allow_few_clients: bool = False
     _fingerprints: dict[clients.ClientLoader, int] = attrs.field(factory=dict, init=False)
 
+    @property
+    def spare_attempts(self) -> int:
+        return math.ceil(SPARE_ATTEMPTS * self.total_rounds)
+
+    @property
+    def sites_keep_secrets(self) -> bool:
+        """Whether the sites draw noise of their own. They then send no hash of their data, and no round is replayed."""
+        return False
+
     async def discover(self, loader: clients.ClientLoader, count: histograms.CountFn) -> histograms.Histogram:
         """The keys that many clients hold, with their noised sums, for a part of epsilon and a tenth of delta.
 
@@ -82,22 +106,26 @@ class PrivateRun:
         self._settle(question, repr(found.keys.tolist()).encode(), found.sums)
         return found
 
-    async def survey(self, loader: clients.ClientLoader, declared: summaries.Declared) -> summaries.PopulationSummary:
+    async def survey(
+        self, loader: clients.ClientLoader, declared: summaries.Declared, warm: bool = False
+    ) -> summaries.PopulationSummary:
         """`summaries.survey` with privacy, charged to the ledger. A bad file counts as an empty one.
+
+        Unless the run begins from a `warm` model, the architecture "auto" is settled without validation.
 
         Raises:
           UserError: If the width is not declared, the budget is spent, or the clients are too few.
         """
         first_pass.declared_width(loader)
+        if declared.architecture == "auto" and not warm:  # Its noise grows with the weights, and choosing costs budget.
+            declared = attrs.evolve(declared, architecture="linear")
         mechanism = accounting.Mechanism(self._first_pass_noise())
         if self.budget.delta >= 1 / len(self.source.clients):
             log.warning("Warning: a `dp_delta` of 1 / clients or more allows for giving away a whole client.")
         question = await self._charge(loader, mechanism, declared)
         queries = gaussian.GaussianQueries(mechanism.noise_multiplier, self.ledger.randomness(question, "noise"))
         summary = await first_pass.summarise(self.source, loader, declared, queries)
-        scale = () if summary.scale is None else summary.scale
-        self._settle(question, repr(summary.spec).encode(), summary.row_square, scale)
-        return summary
+        return self._settled(question, summary)
 
     def choose(
         self, summary: summaries.PopulationSummary, tuning: defaults.Tuning, clip: float | None = None
@@ -106,8 +134,7 @@ class PrivateRun:
         population = len(self.source.clients)
         # With a tenth of the clients or so, sampling costs next to nothing in noise, against taking them all.
         cohort = min(tuning.clients_per_round or min(max(math.ceil(population / 10), 50), 1000), population)
-        count = self.total_rounds + math.ceil(SPARE_ATTEMPTS * self.total_rounds)
-        mechanism = self.budget.calibrate(cohort / population, count, after=self.ledger.events())
+        mechanism = self._calibrate_rounds(cohort / population)
         chosen = defaults.choose_recipe(summary, attrs.evolve(tuning, clients_per_round=cohort))
         chosen = attrs.evolve(
             chosen,
@@ -128,9 +155,7 @@ class PrivateRun:
         context = self.ledger.name(await self._data(loader), _describe(chosen), _describe(plan), str(schedule))
         mechanism = accounting.Mechanism(plan.noise_multiplier, plan.sampling_rate)
         hooks = attempts.Attempts(self.ledger, self.budget, mechanism, self.total_rounds, context)
-        mean = private_steps.private_averaging(
-            plan.noise_multiplier, chosen.clients_per_round, plan.initial_clip, plan.adaptive_clip
-        )
+        mean = averaging_lib.Averaging(*plan.steps(chosen.clients_per_round))
         source = self.source
         if plan.sites and isinstance(source.sites, int):
             source = source_lib.SvmlightDataSource(source.clients, source.seed, plan.sites)
@@ -149,6 +174,10 @@ class PrivateRun:
             "events": [{**mechanism._asdict(), "count": count} for mechanism, count in events.items()],
         }
 
+    def _calibrate_rounds(self, sampling_rate: float) -> accounting.Mechanism:
+        count = self.total_rounds + self.spare_attempts
+        return self.budget.calibrate(sampling_rate, count, after=self.ledger.events())
+
     def _first_pass_noise(self) -> float:
         """It takes 2% to 25% of the budget, in 1 / noise**2: no more than makes its noise small beside the clients."""
         population, whole = len(self.source.clients), self.budget.calibrate().noise_multiplier
@@ -156,7 +185,8 @@ class PrivateRun:
             raise errors.UserError(
                 f"hiding each of {population:,} clients at epsilon {self.budget.epsilon:g} takes more noise than they "
                 f"have signal. It would take at least {needed:,} clients, and a good model often ten times as many. "
-                "Nothing was spent. `allow_few_clients` goes on regardless."
+                "Nothing was spent. `dp_unit=row` protects single rows instead, and `allow_few_clients` goes on "
+                "regardless."
             )
         return min(max(population / 400, 2 * whole), 7 * whole)
 
@@ -173,11 +203,16 @@ class PrivateRun:
         self.ledger.charge(question, mechanism)
         return question
 
+    def _settled(self, question: str, summary: summaries.PopulationSummary) -> summaries.PopulationSummary:
+        found = summary.row_square, summary.rows, summary.scale, summary.columns and attrs.astuple(summary.columns)
+        self._settle(question, repr(summary.spec).encode(), [part for part in found if part is not None])
+        return summary
+
     def _settle(self, question: str, *answer: Any) -> None:
         if not self.ledger.settle(question, self.ledger.name(attempts.digest(*answer))):
             raise errors.UserError("the training files changed while the first pass was reading them.")
 
-    async def _data(self, loader: clients.ClientLoader) -> int:
+    async def _data(self, loader: clients.ClientLoader) -> object:
         if loader not in self._fingerprints:
             self._fingerprints[loader] = await bounds.fingerprint(self.source, loader)
         return self._fingerprints[loader]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hmac
 import os
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from program.runtimes import context
 from program.runtimes.in_process import allocator, client_cache, graphs
 from program.runtimes.values import Value
 from program_logic import errors
-from program_logic.computations import clients
+from program_logic.computations import clients, site_noise
 from program_logic.data import packing
 from program_logic.data.svmlight import files
 
@@ -92,6 +93,9 @@ class LoadingSite:
 
     def call(self, computation: tff.framework.CompiledComputation, argument: Value | None) -> Value:
         names = self.files.graphs.graph(computation).node_names
+        if site_noise.NODE in names:
+            paths, request = self.fetch(argument)
+            return self.draw(paths, site_noise.Request(*request))
         if clients.READ_NODE in names:
             load = Load(self.fetch(argument), computation)
         elif clients.PACK_NODE in names and argument and isinstance(argument[0], _Later):
@@ -102,6 +106,12 @@ class LoadingSite:
 
     def fetch(self, value: Value) -> Value:
         return self.runner.fetch(self._resolve(value, {}, None))
+
+    def draw(self, paths: np.ndarray, request: site_noise.Request) -> Value:
+        """The step `site_noise.draw`. On the coordinator's host its key serves, so that a round can be replayed."""
+        if not request.key.any():
+            raise RuntimeError("A private round needs `Attempts.begin` as its `begin_attempt`.")
+        return site_noise.drawn(hmac.digest(request.key.tobytes(), repr(paths.tolist()).encode(), "sha256"), request)
 
     def cohort(self, load: Load, spare: client_cache.ClientBuffer) -> Value:
         """The packed clients, as `runner` takes them. Those that the cache cannot hold lie in `spare`."""

@@ -65,7 +65,7 @@ async def summarise_columns(
 
 
 class _Buckets(NamedTuple):
-    """For each quantile, [K, 128]: a range of `_sort_keys`, how many values it holds, and the quantile's rank in it."""
+    """For each quantile, [K, 128]: a range of `sort_keys`, how many values it holds, and the quantile's rank in it."""
 
     start: np.ndarray
     length: np.ndarray
@@ -113,7 +113,7 @@ def _least_spread(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 @steps.named
 def count_buckets(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> histograms.Histograms:
-    """Splits some ranges of `_sort_keys` into 2**bits buckets each, and counts a site's non-zeros in them.
+    """Splits some ranges of `sort_keys` into 2**bits buckets each, and counts a site's non-zeros in them.
 
     `argument` is the three kinds of fault, `shift`, `bits`, and then each range's `key >> shift`, ascending.
     """
@@ -125,7 +125,7 @@ def count_buckets(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> h
     def add_block(block: site_rows.Block, so_far: tf.Tensor) -> tf.Tensor:
         positions, values = tf.reshape(block.positions, [-1]), tf.reshape(block.values, [-1])
         kept = tf.reshape(tf.where(tf.gather(wanted, positions) & tf.not_equal(values, 0)), [-1])
-        keys = _sort_keys(tf.gather(columns, tf.gather(positions, kept)), tf.gather(values, kept))
+        keys = sort_keys(tf.gather(columns, tf.gather(positions, kept)), tf.gather(values, kept))
         place, inside = counts.find(prefixes, right_shift(keys, shift))
         at = place * pieces + tf.bitwise.bitwise_and(right_shift(keys, shift - bits), pieces - 1)
         return tf.tensor_scatter_nd_add(so_far, tf.expand_dims(at, 1), tf.cast(inside, tf.int32))
@@ -135,7 +135,7 @@ def count_buckets(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> h
     return {"buckets": histograms.Histogram(filled, tf.cast(tf.gather(dense, filled), tf.float64))}
 
 
-def _sort_keys(columns: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+def sort_keys(columns: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     """int64 keys that sort by column, and then by value."""
     bits = counts.float32_bits(values)
     return columns * 2**32 + tf.where(bits < 2**31, bits + 2**31, 2**32 - 1 - bits)

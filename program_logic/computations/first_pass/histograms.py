@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import clients, steps
+from program_logic.computations import clients, site_noise, steps
 from program_logic.data import packing
 from program_logic.data import source as source_lib
 from program_logic.training_rounds import materialize
@@ -69,13 +69,26 @@ def build_histograms(loader: clients.ClientLoader, count: CountFn) -> tff.Comput
 
 
 @functools.lru_cache(maxsize=32)
-def trace_histograms(loader: clients.ClientLoader, count: CountFn) -> tff.Computation:
-    """(<float64[?]@SERVER, {string[?]}@CLIENTS> -> `Histograms`@SERVER), with the sites' buckets end to end."""
+def trace_histograms(loader: clients.ClientLoader, count: CountFn, noisy: bool = False) -> tff.Computation:
+    """(<float64[?]@SERVER, {string[?]}@CLIENTS> -> `Histograms`@SERVER), with the sites' buckets end to end.
+
+    With `noisy`, the argument begins with a `site_noise` key, a noise multiplier and a size. Each site then adds noise
+    to that many buckets of the histogram "bounded", and sends only those.
+    """
     vector = tff.TensorType(np.float64, [None])
 
-    @tff.tensorflow.computation(clients.PATHS, loader.type, vector)
-    def at_site(paths: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> Histograms:
-        found = count(paths, data, argument)
+    @tff.tensorflow.computation
+    def ask(argument: tf.Tensor) -> site_noise.Request:
+        multiplier, size = tf.unstack(argument[site_noise.KEY_SIZE :][:2], 2)
+        return site_noise.Request(argument[: site_noise.KEY_SIZE], multiplier, np.float64(1), size)
+
+    @tff.tensorflow.computation(clients.PATHS, loader.type, vector, vector)
+    def at_site(paths: tf.Tensor, data: packing.Clients, argument: tf.Tensor, noise: tf.Tensor) -> Histograms:
+        found = count(paths, data, argument[site_noise.KEY_SIZE + 2 :] if noisy else argument)
+        if noisy:
+            (keys, sums), size = found["bounded"], tf.size(noise, tf.int64)
+            exact = tf.math.unsorted_segment_sum(sums, tf.where(keys < size, keys, tf.constant(-1, tf.int64)), size)
+            found = {"bounded": Histogram(tf.range(size), tf.cast(tf.cast(exact + noise, tf.float32), tf.float64))}
         return tf.nest.map_structure(lambda leaf: tf.compat.v1.placeholder_with_default(leaf, [None]), found)
 
     result = at_site.type_signature.result
@@ -92,7 +105,10 @@ def trace_histograms(loader: clients.ClientLoader, count: CountFn) -> tff.Comput
 
     @tff.federated_computation(tff.FederatedType(vector, tff.SERVER), clients.PATHS_AT_CLIENTS)
     def first_pass(argument: tff.Value, paths: tff.Value) -> tff.Value:
-        parts = tff.federated_map(at_site, (paths, loader.load(paths), tff.federated_broadcast(argument)))
+        argument = noise = tff.federated_broadcast(argument)
+        if noisy:
+            noise = tff.federated_map(site_noise.draw(), (paths, tff.federated_map(ask, argument)))[1]
+        parts = tff.federated_map(at_site, (paths, loader.load(paths), argument, noise))
         return tff.federated_aggregate(parts, empty(), join, join, tff.federated_computation(lambda x: x, result))
 
     return first_pass

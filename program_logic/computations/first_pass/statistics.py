@@ -46,29 +46,16 @@ class Columns(NamedTuple):
 
 
 @attrs.frozen(eq=False)
-class Statistics:
-    """A population, less the clients that were left out for a fault.
+class Faults:
+    """A population's bad files.
 
     Attributes:
-      log_sums: For each of `columns`, the sum of its magnitudes' logarithms to base 2.
-      labels: Rows by label, ascending. Past `limits.MAX_CLASSES`, only that there are more is true.
-      label_sets: The different values of `counts.label_sets`.
-      fault_counts: How many files have each of the kinds of fault in `packing`, left out or not.
+      fault_counts: How many files have each of the kinds of fault in `packing`.
       faults: For each kind, the first few as `PATH:LINE: cause`.
     """
 
-    totals: Totals
-    row_kinds: counts.RowKinds
-    columns: Columns
-    log_sums: np.ndarray
-    labels: Histogram
-    label_sets: np.ndarray
     fault_counts: Sequence[int]
     faults: Sequence[Sequence[str]]
-
-    @property
-    def width(self) -> int:
-        return int(self.columns.keys.max(initial=-1)) + 1
 
     def report_faults(self, kinds: Sequence[bool], skip: bool) -> None:
         """Raises `DataError` with the files that have these `kinds` of fault, or with `skip` logs them."""
@@ -80,6 +67,28 @@ class Statistics:
             raise errors.DataError("\n".join([*lines, "Mend the data, or go on without it with `on_bad_client=skip`."]))
         if lines:
             log.warning("\n  ".join(["Warning: these clients are skipped:", *lines]))
+
+
+@attrs.frozen(eq=False)
+class Statistics(Faults):
+    """A population, less the clients that were left out for a fault.
+
+    Attributes:
+      log_sums: For each of `columns`, the sum of its magnitudes' logarithms to base 2.
+      labels: Rows by label, ascending. Past `limits.MAX_CLASSES`, only that there are more is true.
+      label_sets: The different values of `counts.label_sets`.
+    """
+
+    totals: Totals
+    row_kinds: counts.RowKinds
+    columns: Columns
+    log_sums: np.ndarray
+    labels: Histogram
+    label_sets: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return int(self.columns.keys.max(initial=-1)) + 1
 
 
 async def collect_statistics(
@@ -109,10 +118,7 @@ async def collect_statistics(
         log_sums=found["logs"].sums,
         labels=labels.take(np.argsort(labels.keys)),
         label_sets=found["label_sets"].keys,
-        fault_counts=found["fault_counts"].sums.astype(int).tolist(),
-        faults=[
-            list(map(os.fsdecode, np.repeat(k, n.astype(int)))) for k, n in (found[f"files_{i}"] for i in range(3))
-        ],
+        **_faults_in(found),
     )
 
 
@@ -120,7 +126,7 @@ async def collect_statistics(
 def count_statistics(paths: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> Histograms:
     """A site's part of `collect_statistics`. `argument` is its `kinds`, `peaks` and `centre`."""
     kinds = argument[:3] > 0
-    rows, faulty = counts.usable_rows(data, kinds), tf.not_equal(data.fault_causes, "")
+    rows = counts.usable_rows(data, kinds)
     labels, columns = counts.count_labels(rows), counts.count_columns(rows)
     row_kinds, targets = counts.count_rows(rows, labels), rows.flat_labels() - argument[4]
     weighted = targets * tf.cast(tf.gather(rows.weight, segments.owners(rows.label_count)), tf.float64)
@@ -137,8 +143,6 @@ def count_statistics(paths: tf.Tensor, data: packing.Clients, argument: tf.Tenso
     # A maximum travels as a sum too: the site votes for the pair of a column and its largest magnitude.
     keys, at = tf.unique(columns.peaks.keys)
     peaks = counts.float32_bits(tf.math.unsorted_segment_max(columns.peaks.amounts, at, tf.size(keys)))
-    files = (faults.Fault(data.fault_lines[:, kind], data.fault_causes[:, kind]) for kind in range(3))
-    named = [faults.describe_fault(paths, each)[tf.not_equal(each.cause, "")][:_MOST_NAMED] for each in files]
     return {
         "totals": histograms.totals(totals),
         "row_kinds": histograms.totals(row_kinds),
@@ -148,9 +152,32 @@ def count_statistics(paths: tf.Tensor, data: packing.Clients, argument: tf.Tenso
         "squares": histogram(*columns.squares[1:]),
         "logs": histogram(*columns.logs[1:]),
         "peaks": histograms.votes((keys * 2**32 + peaks)[: tf.size(keys) * tf.cast(argument[3], tf.int32)]),
-        "fault_counts": histograms.totals(tf.unstack(faulty, axis=1)),
-        **{f"files_{kind}": histograms.votes(named[kind]) for kind in range(3)},
+        **_count_faults(paths, data, argument),
     }
+
+
+async def collect_faults(source: source_lib.SvmlightDataSource, loader: clients.ClientLoader) -> Faults:
+    """Visits every client once, and finds out nothing but the bad files."""
+    return Faults(**_faults_in(await histograms.sum_histograms(source, loader, build_faults(loader))))
+
+
+@steps.builder("faults", kind="statistics")
+def build_faults(loader: clients.ClientLoader) -> tff.Computation:
+    """The histograms of `collect_faults`."""
+    return histograms.trace_histograms(loader, _count_faults)
+
+
+def _count_faults(paths: tf.Tensor, data: packing.Clients, _: tf.Tensor) -> Histograms:
+    files = [faults.Fault(data.fault_lines[:, kind], data.fault_causes[:, kind]) for kind in range(3)]
+    named = [faults.describe_fault(paths, each)[tf.not_equal(each.cause, "")] for each in files]
+    found = {f"files_{kind}": histograms.votes(each[:_MOST_NAMED]) for kind, each in enumerate(named)}
+    return found | {"fault_counts": histograms.totals(map(tf.size, named))}
+
+
+def _faults_in(found: Histograms) -> dict[str, Any]:
+    named = (np.repeat(keys, sums.astype(int)) for keys, sums in (found[f"files_{kind}"] for kind in range(3)))
+    messages = [list(map(os.fsdecode, each[:_MOST_NAMED])) for each in named]
+    return {"fault_counts": found["fault_counts"].sums.astype(int).tolist(), "faults": messages}
 
 
 async def client_sizes(

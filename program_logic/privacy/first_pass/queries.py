@@ -1,19 +1,27 @@
 """Noisy histograms over a population, in which one unit of privacy has a part of L2 norm at most 1."""
 
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
-from program_logic.computations import clients
+from program_logic import errors
+from program_logic.computations import clients, site_noise, steps
 from program_logic.computations.first_pass import counts, histograms
 from program_logic.data import packing, site_rows
 from program_logic.data import source as source_lib
 from program_logic.privacy import gaussian
+from program_logic.training_rounds import materialize
 
 CLIENT, ROW, QUERY = range(3)  # The units of privacy.
+
+F = TypeVar("F", bound=histograms.CountFn)
+_BOUNDED: list[histograms.CountFn] = []
 
 
 @attrs.frozen
@@ -21,26 +29,83 @@ class Queries:
     """Each query is one pass over the clients, and spends `share` of what `noise` has left.
 
     Its `count` function is given `unit` and then `argument`, and returns one histogram, "bounded", with keys below
-    `size`.
+    `size`. The coordinator adds the noise for whole clients, and the sites add it for rows and queries.
+
+    Attributes:
+      units: About how many units of privacy there are.
     """
 
     source: source_lib.SvmlightDataSource
     loader: clients.ClientLoader
     noise: gaussian.GaussianQueries
     unit: int = CLIENT
+    units: float = 1.0
+
+    @property
+    def unit_name(self) -> str:
+        return ("clients", "rows", "queries")[self.unit]
+
+    async def counted(self) -> "Queries":
+        """These queries with a noisy count of `units`. Raises `UserError` if the noise drowns it."""
+        (units,), deviation = await self.noised(count_units, [], 1, 0.04)
+        if units < 3 * deviation:
+            raise errors.UserError(
+                f"the {self.unit_name} are too few to learn from at this `dp_epsilon`: it would take at least "
+                f"{5 * deviation:,.0f}. Only the first pass has been spent."
+            )
+        return attrs.evolve(self, units=float(units))
 
     async def noised(
-        self, count: histograms.CountFn, argument: Sequence[Any], size: int, share: float
+        self, count: histograms.CountFn, argument: Sequence[Any] | np.ndarray, size: int, share: float
     ) -> tuple[np.ndarray, float]:
         """float64[size], and the noise's standard deviation."""
-        found = await histograms.sum_histograms(self.source, self.loader, count, [self.unit, *argument])
-        return self.noise.noised(found["bounded"].dense(size), share)
+        if self.unit == CLIENT:
+            found = await histograms.sum_histograms(self.source, self.loader, count, np.r_[self.unit, argument])
+            return self.noise.noised(found["bounded"].dense(size), share)
+        # All clients at once, since every call adds noise. Sites in one process add a share each.
+        sites = self.source.arrange(range(len(self.source.clients)))
+        own = self.noise.spend(share) / math.sqrt(1 if isinstance(self.source.sites, tuple) else len(sites))
+        argument = np.r_[site_noise.new_key(self.noise.rng), own, size, argument]
+        found = await materialize(build_noisy_histogram(self.loader, count, self.unit)(argument, sites))
+        return found["bounded"].dense(size), own * math.sqrt(len(sites))
 
     async def thresholded(
-        self, count: histograms.CountFn, argument: Sequence[Any], size: int, share: float
+        self, count: histograms.CountFn, argument: Sequence[Any] | np.ndarray, size: int, share: float
     ) -> np.ndarray:
         """float64[size], with 0 in the buckets that noise or a single unit could have filled."""
         return gaussian.above_threshold(*await self.noised(count, argument, size, share), size)
+
+
+def bounded(count: F) -> F:
+    """Marks a function whose histogram "bounded" one unit of privacy moves by at most 1, whatever the argument."""
+    _BOUNDED.append(count)
+    return steps.named(count)
+
+
+@steps.builder("noisy_histogram", kind="statistics")
+def build_noisy_histogram(loader: clients.ClientLoader, count: histograms.CountFn, unit: int) -> tff.Computation:
+    """`trace_histograms` with noise at the sites. The unit is fixed here, so that a site knows what it protects.
+
+    Raises:
+      TypeError: Unless `count` is `bounded`, and `unit` is ROW or QUERY.
+    """
+    if count not in _BOUNDED or unit not in (ROW, QUERY):
+        raise TypeError("A site's noise protects only a histogram that is bounded for rows or for queries.")
+    return _trace(loader, count, unit)
+
+
+@functools.lru_cache(maxsize=16)
+def _trace(loader: clients.ClientLoader, count: histograms.CountFn, unit: int) -> tff.Computation:
+    def with_unit(paths: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> histograms.Histograms:
+        return count(paths, data, tf.pad(argument, [[1, 0]], constant_values=unit))
+
+    return histograms.trace_histograms(loader, with_unit, noisy=True)
+
+
+@bounded
+def count_units(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> histograms.Histograms:
+    """How many units of privacy there are. `argument` is the unit."""
+    return {"bounded": histograms.totals([tf.size(tf.unique(unit_rows(data, argument[0])[1]).y)])}
 
 
 def unit_rows(data: packing.Clients, unit: tf.Tensor) -> tuple[site_rows.SiteRows, tf.Tensor]:

@@ -3,6 +3,7 @@
 import logging
 import math
 
+import attrs
 import numpy as np
 
 from program_logic import errors
@@ -13,13 +14,14 @@ from program_logic.data import source as source_lib
 from program_logic.privacy import bounds, gaussian
 from program_logic.privacy.bounds import OCTAVE_OF_ONE, OCTAVES
 from program_logic.privacy.first_pass import targets as targets_lib
+from program_logic.privacy.first_pass.columns import find_columns
 from program_logic.privacy.first_pass.queries import Queries
 from program_logic.privacy.gaussian import GaussianQueries
 
 log = logging.getLogger("fedlight")
 
 _ROWS_A_CLIENT = 32  # A guess is enough: the count of rows only sets the default L2 penalty.
-_ROW_SQUARE = 16.0  # For when the clients are too few to find it.
+ROW_SQUARE = 16.0  # For when the clients are too few to find it.
 _MOST_OCTAVES = 64  # No column is divided by more than 2 to this power.
 _SLACK_OCTAVES = 2  # Values up to 4 do no harm.
 
@@ -49,7 +51,12 @@ async def summarise(
             "name them; `python -m program.stats`, without privacy, does.",
             min(empty, population),
         )
-    targets = await targets_lib.find_targets(Queries(source, loader, queries), declared, max(population - empty, 1))
+    asked = Queries(source, loader, queries, units=max(population - empty, 1))
+    targets, rows = await targets_lib.find_targets(asked, declared), _ROWS_A_CLIENT * population
+    if declared.feature_scaling == "robust" and (columns := await find_columns(asked, width, only_if_precise=True)):
+        columns = attrs.evolve(columns, frequency=columns.frequency * rows / asked.units)
+        spec = declared.model_spec(width=width, **targets)
+        return summaries.PopulationSummary(spec, None, None, ROW_SQUARE, rows, population, columns=columns)
     if declared.feature_scaling != "none":
         scale, guessed = _scales(found, width, queries)
     if (scale != 1).any():
@@ -66,9 +73,9 @@ async def summarise(
             "of about 1, and the model will be noisy."
         )
     spec = declared.model_spec(width=width, scaled=scaled, **targets)
-    row_square = _ROW_SQUARE if norm is None else max(math.exp2(norm - OCTAVE_OF_ONE - 0.5) - 1, 0)
+    row_square = ROW_SQUARE if norm is None else max(math.exp2(norm - OCTAVE_OF_ONE - 0.5) - 1, 0)
     scales = scale.astype(np.float32) if scaled else None
-    return summaries.PopulationSummary(spec, scales, None, row_square, _ROWS_A_CLIENT * population, population)
+    return summaries.PopulationSummary(spec, scales, None, row_square, rows, population)
 
 
 def _scales(found: Histograms, width: int, queries: GaussianQueries) -> tuple[np.ndarray, np.ndarray | None]:

@@ -14,18 +14,18 @@ from program_logic.computations.first_pass import labels as labels_lib
 from program_logic.data import packing, segments
 from program_logic.privacy import bounds, gaussian
 from program_logic.privacy.bounds import OCTAVE_OF_ONE, OCTAVES
-from program_logic.privacy.first_pass.queries import CLIENT, Queries, unit_rows
+from program_logic.privacy.first_pass.queries import CLIENT, Queries, bounded, unit_rows
 
 log = logging.getLogger("fedlight")
 
 CLASSES = range(-100, 10_000)  # The labels that are found at once. Any others are found only if there are two.
-KINDS, SPELLINGS, IN_CLASSES, OTHERS, BITS, DISTANCES = range(6)  # What `count_targets` can count.
+KINDS, IN_CLASSES, OTHERS, BITS, DISTANCES = range(5)  # What `count_targets` can count.
 # A search for the labels' median: how many of a float64's bits each query settles, and its share of the budget.
 _MEDIAN_STEPS = ((12, 0.3), (4, 0.15), (4, 0.1), (4, 0.1), *[(4, 0.05)] * 7)
 
 
-async def find_targets(queries: Queries, declared: summaries.Declared, units: float) -> dict[str, Any]:
-    """The fields of `ModelSpec` that describe the labels of about so many `units` of privacy.
+async def find_targets(queries: Queries, declared: summaries.Declared) -> dict[str, Any]:
+    """The fields of `ModelSpec` that describe the labels.
 
     It spends only on what is not declared, and on warnings.
 
@@ -35,19 +35,21 @@ async def find_targets(queries: Queries, declared: summaries.Declared, units: fl
     task, auto, reason = declared.task, declared.task == "auto", None
     votes = counts.RowKinds(*await queries.thresholded(count_targets, [KINDS], 4, 0.15) if auto else np.zeros(4))
     if auto and not any(votes):
-        log.warning("Warning: the clients are too few to find the task privately. The labels are taken to be classes.")
+        log.warning(
+            "Warning: the %s are too few to find the task privately. Labels are taken as classes.", queries.unit_name
+        )
     labels: tuple[float, ...] = declared.labels or ()
     others = 1.0
     if task not in ("regression", "ranking") and (labels or votes.several_labels or not votes.with_qid):
-        labels, others = await _classes(queries, labels, bool(votes.fractional and not votes.several_labels), units)
+        labels, others = await _classes(queries, labels, bool(votes.fractional and not votes.several_labels))
     if auto:
         count = math.inf if others and not declared.labels else len(labels)
         task, reason = labels_lib.choose_task(votes._replace(rows=sum(votes)), count, bool(declared.labels))
     if task not in ("regression", "ranking") and not declared.labels:
         if others > 0.1 or len(labels) < (1 if task == "multilabel" else 2):
             raise errors.UserError(
-                "Too few clients hold each label to find them privately. Declare them, as in `labels=-1,1`, or name "
-                "a `task` that has none."
+                f"Too few {queries.unit_name} hold each label to find them privately. Declare them, as in "
+                "`labels=-1,1`, or name a `task` that has none."
             )
         if auto and task == "multiclass" and labels == (-1, 0, 1) and queries.unit == CLIENT:
             await _check_spelling(queries)
@@ -55,46 +57,44 @@ async def find_targets(queries: Queries, declared: summaries.Declared, units: fl
     if reason:
         labels_lib.log_task(task, reason)
     if task in ("regression", "ranking"):
-        return {"task": task, **(await _centre_and_spread(queries, units) if task == "regression" else {})}
+        return {"task": task, **(await _centre_and_spread(queries) if task == "regression" else {})}
     if others:
         log.warning("Warning: by a noisy count, %.0f%% of labels are not the model's, and are ignored.", 100 * others)
     return {"task": task, "labels": labels}
 
 
-async def _classes(
-    queries: Queries, declared: tuple[float, ...], fractional: bool, units: float
-) -> tuple[tuple[float, ...], float]:
+async def _classes(queries: Queries, declared: tuple[float, ...], fractional: bool) -> tuple[tuple[float, ...], float]:
     """The labels, and the noisy share of other labels."""
     labels = declared
     if not declared and not fractional:
         found = await queries.thresholded(count_targets, [IN_CLASSES], len(CLASSES), 0.5)
         labels = tuple(np.array(CLASSES, float)[found > 0].tolist())
     if not declared and len(labels) < 2:
-        labels = await _two_labels(queries, units) or labels
+        labels = await _two_labels(queries) or labels
     if fractional and not labels:
         return (), 1.0
     others = await queries.thresholded(count_targets, [OTHERS, *sorted(labels)], 1, 0.05 if declared else 0.15)
-    return labels, float(others[0]) / units
+    return labels, float(others[0]) / queries.units
 
 
-async def _two_labels(queries: Queries, units: float) -> tuple[float, ...]:
+async def _two_labels(queries: Queries) -> tuple[float, ...]:
     """The two values, whatever they are, that most labels have; else none. Each query settles 16 of their bits."""
     prefixes = [0]
     for shift in (48, 32, 16, 0):
         found = await queries.thresholded(count_targets, [BITS, shift, 16, *prefixes], len(prefixes) << 16, 0.15)
         prefixes = [(prefixes[at >> 16] << 16) + at % 2**16 for at in np.flatnonzero(found).tolist()]
-        if len(prefixes) > 2 or found.sum() < units / 2:
+        if len(prefixes) > 2 or found.sum() < queries.units / 2:
             return ()
     return tuple(map(_value, prefixes)) if len(prefixes) == 2 else ()
 
 
 async def _check_spelling(queries: Queries) -> None:
-    (signed, unsigned, both), deviation = await queries.noised(count_targets, [SPELLINGS], 3, 0.15)
+    (signed, unsigned, both), deviation = await queries.noised(count_spellings, [], 3, 0.15)
     if min(signed, unsigned) > 1 + 5 * deviation and both < min(1 + 4 * deviation, signed / 3, unsigned / 3):
         raise labels_lib.spelling_error([-1, 1], [0, 1])
 
 
-async def _centre_and_spread(queries: Queries, units: float) -> dict[str, float]:
+async def _centre_and_spread(queries: Queries) -> dict[str, float]:
     """About the median of the labels, and the distance from it within which two thirds of them lie."""
     centre, prefix, shift = 0.0, 0, 64
     for step, (bits, share) in enumerate(_MEDIAN_STEPS):
@@ -104,21 +104,22 @@ async def _centre_and_spread(queries: Queries, units: float) -> dict[str, float]
             break
         prefix = (prefix << bits) + median
         centre = _value((prefix << shift) + (1 << shift - 1))
-        if abs(centre) < 1e-30 or (step >= 3 and found[median] < units / 4):
+        if abs(centre) < 1e-30 or (step >= 3 and found[median] < queries.units / 4):
             break
     octave = gaussian.quantile(await queries.thresholded(count_targets, [DISTANCES, centre], OCTAVES, 0.45), 2 / 3)
     if octave is None:
-        log.warning("Warning: the clients are too few to find the spread of the labels privately. It is guessed.")
+        log.warning(
+            "Warning: the %s are too few to find the labels' spread privately. It is guessed.", queries.unit_name
+        )
         return {"target_mean": centre, "target_scale": abs(centre) / 2 if abs(centre) > 1e-30 else 1.0}
     return {"target_mean": centre, "target_scale": math.exp2(octave - OCTAVE_OF_ONE - 0.5)}
 
 
-@steps.named
+@bounded
 def count_targets(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> histograms.Histograms:
     """One bounded histogram of the labels. `argument` is the unit of privacy, one of these, and its parameters.
 
     KINDS: A vote for the highest field of `counts.RowKinds` that the unit's rows have.
-    SPELLINGS: A client's vote for holding -1 and 1, 0 and 1, or both -1 and 0.
     IN_CLASSES: By place in `CLASSES`, 1 / sqrt(k) for each of the unit's k labels.
     OTHERS, labels: The share of the unit's labels that are not among these.
     BITS, shift, bits, prefixes: Its shares by those bits of the sort key, among labels with one of these prefixes.
@@ -140,10 +141,6 @@ def count_targets(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> h
         kind = tf.reduce_max([rank * tf.cast(sign, tf.int32) for rank, sign in enumerate(signs, 1)], axis=0)
         distinct, at = tf.unique(owners)
         return histograms.votes(tf.math.unsorted_segment_max(kind, at, tf.size(distinct)))
-
-    def spellings() -> histograms.Histogram:
-        votes = tf.gather([-1, -1, -1, 2, -1, 0, 1, 2], counts.label_sets(rows, held) % 8)
-        return histograms.votes(votes[votes >= 0])
 
     def in_classes() -> histograms.Histogram:
         place, known = counts.find(tf.constant(list(CLASSES), tf.float64), values)
@@ -167,8 +164,16 @@ def count_targets(_: tf.Tensor, data: packing.Clients, argument: tf.Tensor) -> h
         distances = tf.abs(values - given[0])
         return bounds.bounded_sum(*shares._replace(keys=bounds.octave(distances)).where(distances > 1e-30)[1:])
 
-    branches = [kinds, spellings, in_classes, others, by_bits, by_distance]
+    branches = [kinds, in_classes, others, by_bits, by_distance]
     return {"bounded": tf.switch_case(tf.cast(argument[1], tf.int32), branches)}
+
+
+@steps.named
+def count_spellings(_: tf.Tensor, data: packing.Clients, __: tf.Tensor) -> histograms.Histograms:
+    """Each client's vote for holding -1 and 1, 0 and 1, or both -1 and 0. It is bounded for whole clients alone."""
+    rows = counts.usable_rows(data)
+    votes = tf.gather([-1, -1, -1, 2, -1, 0, 1, 2], counts.label_sets(rows, counts.count_labels(rows)) % 8)
+    return {"bounded": histograms.votes(votes[votes >= 0])}
 
 
 def _value(sort_key: int) -> float:

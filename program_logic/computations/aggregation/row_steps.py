@@ -1,0 +1,86 @@
+"""The step of aggregation that protects single rows, with noise that the sites add."""
+
+import math
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from program_logic.computations import clients, site_noise
+from program_logic.computations.aggregation import averaging, clipped_gradient
+from program_logic.computations.site_update import SKIPPED, WEIGHT, SiteSums
+from program_logic.models import model as model_lib
+
+_POSITIVE = attrs.validators.gt(0)
+
+
+@attrs.frozen
+class NoisyRows(averaging.Step):
+    """DP-SGD: each site samples its rows, clips their gradients, and adds noise to their sum before it leaves.
+
+    It is the first step. `attempts.Attempts.begin` fills in the state's `key` and `epsilon`, and the round hands back
+    a state without the key.
+
+    Attributes:
+      noise_multiplier: The deviation of the noise that protects a row, over `clip`.
+      sampling_rate: The chance that a row, or for ranking a query, is in a round.
+      clip: The bound on the L2 norm of each one's gradient.
+      expected_rows: What the sum is divided by.
+      sites: How many sites there are.
+      shared: Whether the sites lie in one process, and so add a share of the noise each. Otherwise each adds it all.
+    """
+
+    noise_multiplier: float = attrs.field(validator=_POSITIVE)
+    sampling_rate: float = attrs.field(validator=[_POSITIVE, attrs.validators.le(1)])
+    clip: float = attrs.field(validator=[attrs.validators.gt(1e-12), attrs.validators.lt(1e12)])
+    expected_rows: float = attrs.field(validator=_POSITIVE)
+    sites: int = attrs.field(validator=_POSITIVE)
+    shared: bool
+
+    adds_noise = True
+
+    @property
+    def site_multiplier(self) -> float:
+        return self.noise_multiplier / math.sqrt(self.sites if self.shared else 1)
+
+    def initial_state(self, update_type: tff.Type) -> dict[str, tff.Value]:
+        key = tff.federated_eval(tff.tensorflow.computation(_no_key), tff.SERVER)
+        return {"key": key, "epsilon": tff.federated_value(np.float64(0), tff.SERVER)}
+
+    def site_sums(
+        self, model: model_lib.Model, weights: tff.Value, state: tff.Value, paths: tff.Value, data: tff.Value
+    ) -> tff.Value:
+        """Federated: `SiteSums` at the clients, in place of their training's."""
+        sizes = [math.prod(part.shape) for part in weights.type_signature.member.trainable]
+
+        @tff.tensorflow.computation
+        def ask(key: tf.Tensor) -> site_noise.Request:
+            return site_noise.Request(key, *map(np.float64, (self.site_multiplier, self.sampling_rate, sum(sizes))))
+
+        @tff.tensorflow.computation
+        def at_site(weights: model_lib.Weights, paths: tf.Tensor, data: Any, drawn: Any) -> SiteSums:
+            usable, grouped = clients.usable(data, clients.fault_kinds(model.task)), model.task.grouped
+            rows = clipped_gradient.poisson_sample(paths, data, usable, self.sampling_rate, grouped, drawn[0])
+            exact = clipped_gradient.clipped_descent(model, weights, rows, self.clip)
+            # Rounding a float64 sum to float32 drops the low bits, in which floating-point noise has telltale gaps.
+            update = tuple(
+                tf.cast(tf.cast(part, tf.float64) + self.clip * tf.reshape(noise, part.shape), tf.float32)
+                for part, noise in zip(exact, tf.split(drawn[1], sizes), strict=True)
+            )
+            return SiteSums(update, tf.zeros([SKIPPED + 1], tf.float64))
+
+        weights, key = tff.federated_broadcast(tff.federated_zip((weights, state.key)))
+        drawn = tff.federated_map(site_noise.draw(), (paths, tff.federated_map(ask, key)))
+        return tff.federated_map(at_site, (weights, paths, data, drawn))
+
+    def decode(self, state: Any, total: SiteSums, measurements: dict[str, Any]) -> tuple[Any, SiteSums]:
+        deviation = self.site_multiplier * math.sqrt(self.sites) * self.clip / self.expected_rows
+        measurements.update(epsilon=state.epsilon, clip=np.float32(self.clip), noise_std=np.float64(deviation))
+        tallies = tf.one_hot(WEIGHT, SKIPPED + 1, np.float64(self.expected_rows), np.float64(0))
+        return state._replace(key=_no_key()), SiteSums(total.update, tallies)
+
+
+def _no_key() -> tf.Tensor:
+    return tf.zeros([site_noise.KEY_SIZE], tf.float64)
