@@ -28,7 +28,8 @@ from program_logic.review.importance import Importance, measure_importance
 log = logging.getLogger("fedlight")
 
 _VALIDATION_FRACTION = 0.1
-_LEAST_VALIDATION_ROWS = 20  # Fewer cannot tell candidates apart, and `model=auto` is then the linear model.
+# Fewer cannot tell candidates apart, and `model=auto` is then the linear model.
+_LEAST_VALIDATION_ROWS, _LEAST_VALIDATION_QUERIES = 20, 5
 
 
 class Start(NamedTuple):
@@ -215,6 +216,8 @@ async def complete_job(
     uses_zero = summary.used is not None and summary.used[loader.features.offset :][:1].any()
     job = reading_agreement.with_names(job, loader.features, summary.spec.width, bool(uses_zero))
     too_few = asked.validation_fraction is None and summary.rows * _VALIDATION_FRACTION < _LEAST_VALIDATION_ROWS
+    if summary.spec.task == "ranking" and asked.validation_fraction is None and not private_run:
+        too_few |= await moments_lib.collect_queries(train, loader) * _VALIDATION_FRACTION < _LEAST_VALIDATION_QUERIES
     if declared.architecture == "auto" and too_few and not warm and not private_run:
         summary = attrs.evolve(summary, spec=attrs.evolve(summary.spec, architecture="linear"))
     design = design_lib.design_model(summary, declared.feature_scaling)

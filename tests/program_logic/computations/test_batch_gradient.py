@@ -123,7 +123,7 @@ def test_auto_takes_the_same_step_in_every_layout(in_process, population_of, as_
         for found, wanted, before in zip(
             other.state.weights.trainable, usual.state.weights.trainable, trainable, strict=True
         ):
-            assert (wanted != before).any()
+            assert (wanted != before).any() or not before.size  # The table is empty, as every column is dense.
             np.testing.assert_allclose(found, wanted, atol=1e-6)
 
 
@@ -145,3 +145,9 @@ def test_adafactor_keeps_the_rate_that_was_set():
     for done in range(30):
         state, (weight,) = update.step(state, zero, (tf.ones([1]),), 1.0, done)
     assert weight.numpy() == pytest.approx(0.5, rel=1e-3)
+
+
+def test_a_few_long_queries_are_all_trained_on(in_process, population_of):
+    source = population_of(*["".join(f"{row % 3} qid:{row % 2} 1:{row % 3 + 1}\n" for row in range(200))] * 3)
+    chosen = asyncio.run(fl.complete_job(fl.Job(), source))[0].hyperparameters
+    assert (chosen.spec.architecture, chosen.validation, chosen.client.validation_fraction) == ("linear", None, 0)
