@@ -146,7 +146,7 @@ class Model:
 
 @attrs.frozen
 class Tuning:
-    """How the clients and the server train. None leaves a setting to `defaults.choose_recipe`."""
+    """How the clients and the server train. Each field is the flag of that name, and None leaves it to the data."""
 
     clients_per_round: int | None = options.integer(None, "By default 128 or more, and with local epochs 50 or more.")
     client_epochs: int | None = options.integer(
@@ -207,12 +207,14 @@ class Job:
     """A frozen description of a run, which round-trips through JSON.
 
     Attributes:
+      reading, model, tuning, rounds, privacy: What the user asks for. docs/flags.md describes each of their fields.
       secure_sum_bound: If set, updates are clipped to this in each coordinate and added by `federated_secure_sum`.
       files: The content of the user's files, by the setting that names each. `with_files` reads them.
       hyperparameters: The model's shape and every rate. None until the first pass has completed the job.
       noise: A private run's noise, sampling rate and clip, from the first pass too.
       agreed: What the clients agreed on before the first pass, as the JSON of some fields of `Features`.
       released: In a job that only scores a released model, that model's `spec` and `features`, as JSON.
+      first_defaults: Whether the run was begun by release 0.1.0, whose defaults hold each time that it is resumed.
     """
 
     reading: Reading = attrs.field(factory=Reading)
@@ -226,6 +228,7 @@ class Job:
     noise: "Plan | None" = None
     agreed: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
     released: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
+    first_defaults: bool = attrs.field(default=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
         self._labels()
@@ -299,6 +302,7 @@ class Job:
             "privacy": self.noise and attrs.asdict(self.noise),
             "agreed": self.agreed,
             "released": self.released,
+            "first_defaults": self.first_defaults,
         }
 
     @classmethod
@@ -308,17 +312,18 @@ class Job:
             raise errors.UserError(f"the job has format {stored['format']}, and this fedlight reads {FORMAT_VERSION}.")
         files = {name: text.encode("latin-1") for name, text in stored["files"].items()}
         job = attrs.evolve(options.build(cls, stored["settings"]), secure_sum_bound=stored["secure_sum_bound"])
-        return attrs.evolve(job, files=files, released=stored.get("released")).completed_as(stored)
+        job = attrs.evolve(job, files=files, first_defaults=bool(stored.get("first_defaults")))
+        return attrs.evolve(job, released=stored.get("released")).completed_as(stored)
 
     def with_defaults_of(self, stored: Mapping[str, Any]) -> "Job":
         """This job with the defaults that held when `stored`, the JSON of an earlier one, was begun."""
-        if "format" in stored:
+        if "format" in stored and not stored.get("first_defaults"):
             return self
         values, fields = options.values(self), options.fields(Job)
         older = options.build(
             Job, values | {name: old for name, old in _FIRST_DEFAULTS.items() if values[name] == fields[name].default}
         )
-        return attrs.evolve(self, model=older.model, tuning=older.tuning)
+        return attrs.evolve(self, model=older.model, tuning=older.tuning, first_defaults=True)
 
     def completed_as(self, stored: Mapping[str, Any]) -> "Job":
         """This job with what the first pass found for `stored`, the JSON of an earlier one."""

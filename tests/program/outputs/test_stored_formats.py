@@ -38,6 +38,8 @@ def test_a_stored_checkpoint_gives_the_stored_model_and_trains_on(stored, tmp_pa
         "5",
     ]
     assert serving.read_model(tmp_path / "model")[1].trainable[0][1] > weights.trainable[0][1]
+    resume(stored, tmp_path, 6)  # From a checkpoint of today's, with the same command still.
+    assert checkpoint_files.versions(tmp_path / "checkpoints")[-1] == 6
 
 
 @each_stored
