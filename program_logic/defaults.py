@@ -98,7 +98,7 @@ def choose_recipe(summary: summaries.PopulationSummary, tuning: Tuning | None = 
 
 
 def initial_weights(model: model_lib.Model, summary: summaries.PopulationSummary, seed: int = 0) -> model_lib.Weights:
-    """The `Weights` that training starts from, fixed by `seed`, with the scales in the first pass's `summary`.
+    """The `Weights` that `model` starts training from, fixed by `seed`, with the scales in `summary`.
 
     Hidden units start with a variance of at most 1, and take nothing from a column that no client holds.
     The more columns, the smaller their weights: a rare column keeps most of its random start, as noise.

@@ -73,7 +73,7 @@ def stamp_attempt(state: Any, round_number: int, attempt: int) -> Any:
 
 
 def unsound_round(output: tff.learning.templates.LearningProcessOutput) -> str:
-    """The default discard rule: why the round is of no use, or "" if it is sound.
+    """The default discard rule: why the round that gave `output` is of no use, or "" if it is sound.
 
     It judges by the metrics that the process has: a private one reports neither loss nor rows.
     """

@@ -46,7 +46,14 @@ class ModelSpec:
     """The shape of a model, as plain JSON values.
 
     Attributes:
+      task: "binary", "multiclass", "multilabel", "regression" or "ranking".
       width: How many columns there are, derived ones included.
+      labels: The classes, ascending. Regression and ranking have none.
+      loss: "auto", "logistic", "hinge" or "squared_hinge".
+      architecture: "auto", "linear", "mlp", or "custom" for a Keras head.
+      hidden_units: The width of the first layer, for "mlp" and "custom".
+      target_mean, target_scale: What a regression's labels are standardised by.
+      outline: Where the training rows have their non-zeros, to notice files that do not fit.
       scaled: Whether the sparse columns have factors.
       dense_columns: The columns that are read as a matrix, ascending. Their factors as sparse columns are 0.
       sparse_scaling: One of `scaling.SPARSE_SCALINGS`.

@@ -30,7 +30,16 @@ _lock = threading.Lock()
 
 
 def export_model(directory: str | os.PathLike, model: Model, weights: Weights) -> None:
-    """Writes the weights, the declared settings, and a graph with the decoder, preprocessing and scaling."""
+    """Writes the weights, the declared settings, and a graph with the decoder, preprocessing and scaling.
+
+    Args:
+      directory: Becomes a SavedModel, whose signatures docs/serving.md describes.
+      model: What was trained.
+      weights: Its weights, as in `TrainingResult.weights`.
+
+    Raises:
+      OSError: If it cannot be written.
+    """
     with _lock:
         if model not in _servables:
             # A proxy, or the entry would keep its own key alive.

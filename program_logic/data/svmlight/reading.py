@@ -33,6 +33,9 @@ def decode_libsvm(
 
     Returns:
       `{"x": SparseTensor float32[rows, num_features + 1], "y": float64[rows]}`; a multilabel `y` is ragged.
+
+    Raises:
+      DataError: For a bad line, if run eagerly. In a graph, it is `tf.errors.InvalidArgumentError`.
     """
     decode = _decoder(int(num_features), repeated_indices, multilabel, whole_file=False)
     return _examples("lines", decode(tf.reshape(tf.convert_to_tensor(lines, tf.string), [-1])), num_features)
@@ -41,7 +44,11 @@ def decode_libsvm(
 def read_svmlight(
     path: tf.Tensor | str | os.PathLike, num_features: int, multilabel: bool = False, repeated_indices: str = "error"
 ) -> dict[str, Any]:
-    """Reads a file as `decode_libsvm` reads lines. It may be packed with gzip or, if run eagerly, bzip2 or xz."""
+    """Reads a file. The other arguments, the result and the errors are those of `decode_libsvm`.
+
+    Args:
+      path: string[]. The file may be packed with gzip or, if run eagerly, bzip2 or xz.
+    """
     path = tf.convert_to_tensor(path if tf.is_tensor(path) else os.fsencode(path), tf.string)
     if tf.executing_eagerly():
         contents, cause = files.read_in_process(os.fsdecode(path.numpy()))

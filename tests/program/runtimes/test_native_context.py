@@ -40,7 +40,7 @@ def test_the_first_pass_training_and_evaluation(tmp_path, deal_clients, bubblewr
     process = build_process(StockAveraging(tff.learning.robust_aggregator()))
 
     async def job(checkpoints):
-        profile = await summaries.survey(source, loader, summaries.Declared(feature_scaling="none"))
+        summary = await summaries.survey(source, loader, summaries.Declared(feature_scaling="none"))
         return await train_model(
             train_process=process,
             train_data_source=source,
@@ -48,7 +48,7 @@ def test_the_first_pass_training_and_evaluation(tmp_path, deal_clients, bubblewr
             train_total_rounds=2,
             program_state_manager=CheckpointManager(tmp_path / checkpoints),
             model_output_manager=tff.program.MemoryReleaseManager(),
-            evaluate=Evaluator(Model(profile.spec), source, loader=loader),
+            evaluate=Evaluator(Model(summary.spec), source, loader=loader),
         )
 
     results = {}

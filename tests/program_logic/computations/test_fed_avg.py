@@ -174,8 +174,8 @@ def test_every_optimizer_learns_and_leaves_frozen_weights_alone(optimizer, in_pr
     source = population_of("1 0:1\n0 1:1\n" * 8, "0 1:1\n1 0:1 2:1\n" * 4)
     spec = fl.ModelSpec("binary", 4, (0, 1), architecture="custom", hidden_units=6)
     model = fl.Model(spec, head_fn=partly_frozen)
-    profile = defaults.summaries.PopulationSummary(spec, None, None, row_square=1, rows=24, clients=2)
-    chosen = fl.choose_recipe(profile, fl.Tuning(server_optimizer=optimizer, l2=0.001))
+    summary = defaults.summaries.PopulationSummary(spec, None, None, row_square=1, rows=24, clients=2)
+    chosen = fl.choose_recipe(summary, fl.Tuning(server_optimizer=optimizer, l2=0.001))
     process = fl.build_fed_avg(
         model, chosen.client, chosen.server(40), loader=plain_loader, use_xla=optimizer == "adamw"
     )
