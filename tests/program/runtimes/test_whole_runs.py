@@ -86,3 +86,12 @@ def test_a_run_that_loses_its_sites_leaves_a_model_and_is_resumed_as_it_went(tmp
     train("run", **flags)
     assert rows()[:4] == before and [took_part for _, took_part in rows()[4:]] == ["1", "0"]
     assert train("run", **flags | {"total_rounds": 7})["test"]["sites/west"] == 0  # It is gone for good.
+
+
+def test_a_run_ends_with_a_model_where_every_site_is_too_small_to_validate(sites, train):
+    for name, site in sites.items():
+        site.allow(min_rows=ROWS[name] // 6)
+    summary = train("run", model="linear", validation_fraction=0.1, total_rounds=10, secure_aggregation="off")
+    assert summary["model"]["validation_rows"] == 0 and summary["test"]["accuracy"] > 0.7
+    for site in sites.values():
+        assert {line["decision"] for line in site.log() if line["step"] == "validation"} == {"refused"}
