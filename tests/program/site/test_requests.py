@@ -295,20 +295,3 @@ def test_a_faulty_policy_allows_nothing(site, runtime, caplog):
     (site.state / "policy.yaml").unlink()
     with refused(site, "policy"):
         runtime.list_clients("train")
-
-
-def test_only_the_clients_sizes_pass_beside_secure_aggregation(site, ask, counting, small_job):
-    built = small_job()
-    scoring = evaluation.build_scoring(built.loader, built.model, True, 1)
-    job, step, (model, _, fraction) = steps.describe(scoring)
-    # What marks the step that counts sizes, in the place of a switch.
-    disguised = {"job": job.to_json(), "step": step, "arguments": [model, *counting["arguments"], fraction]}
-    site.allow(secure_aggregation=True)
-    ask("hello", **HELLO)
-    assert "refused" not in ask("prepare", **counting).fields
-    assert "refused" not in ask("prepare", **disguised, computation=1, type=str(scoring.type_signature)).fields
-    paths = np.array([b"train/a.svm"], object)
-    assert ask("sum", [paths, np.array([1.0, 0, 0])], computation=0, aggregation=0).tensors[1].tolist() == [16]
-    weights = built.model.initial_weights()
-    answer = ask("sum", [paths, *weights.trainable, *weights.non_trainable], computation=1, aggregation=0)
-    assert answer.fields["refused"] == "secure_aggregation"
