@@ -27,8 +27,6 @@ def open_private_run(
     asked = job.privacy
     if asked.dp_epsilon is None or asked.dp_delta is None:
         return None
-    if asked.dp_unit == "row" and isinstance(train.sites, tuple):
-        raise errors.UserError("`dp_unit=row` does not run with `runtime=remote`.")
     training_files = {_file(client): client for client in train.clients}
     if twice := [client for client in train.clients if training_files[_file(client)] is not client]:
         raise errors.UserError(

@@ -98,6 +98,7 @@ async def _train(
         describe=lambda result: {
             "task": built.model.spec.task,
             "privacy": private_run and private_run.spent(),
+            "secure_aggregation": runtime.context.secure_aggregation,
             "model": built.explain_model(result.validation),
         },
         command=["python", "-m", "program.main", *flags.words(settings)],

@@ -50,7 +50,7 @@ def answer(
         log.warning("The comparison with training alone failed: %s", messages.printable(error))
         return {}
     log.info("%s.", line)
-    allowed = rules.site_metrics and policy.EVALUATION in rules.jobs and not step.job.private
+    allowed = rules.site_metrics and policy.EVALUATION in rules.jobs and not (step.job.private or rules.max_epsilon)
     enough = min(line.rows or 0, line.held_out_rows or 0) >= rules.min_rows
     return {name: getattr(line, name) for name in line._fields[2:]} if allowed and enough else {}
 

@@ -23,16 +23,17 @@ from program.runtimes.in_process import client_cache, graphs, loading
 from program.runtimes.secure import encoding
 from program.runtimes.values import Value
 from program.runtimes.workers import messages
-from program.site import approval, policy, share
+from program.site import approval, policy, share, spending
 from program.site.data_folder import DataFolder
 from program.site.engine import connection, engine_site, runner
 from program.site.policy import Policy, Refused
 from program_logic import processes
-from program_logic.computations import clients, site_update, steps
+from program_logic.computations import clients, site_noise, site_update, steps
 from program_logic.data import packing
 from program_logic.data.svmlight import files
 from program_logic.job import Job
 from program_logic.models.model import ModelSpec
+from program_logic.privacy.first_pass import queries
 
 log = logging.getLogger("fedlight")
 
@@ -50,6 +51,8 @@ class Prepared:
       fault_kinds: Those that keep a client out of its sums, as for `clients.usable`.
       per_client: Whether its result is a number for each client, and so no sum that could be masked.
       private: Whether its sums go into client-level differential privacy.
+      protects: The units of privacy, "row" or "query", that the site's own noise hides in its sums.
+      files: The hashes of its job's files. A feature config can make a file's faults tell any of its values.
     """
 
     computation: tff.Computation
@@ -59,6 +62,8 @@ class Prepared:
     fault_kinds: Sequence[bool] = (True, False, False)
     private: bool = False
     per_client: bool = False
+    protects: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
 
 
 class Share(NamedTuple):
@@ -120,12 +125,26 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
         _built.popitem(last=False)
     built = _built[key][0]
     computation = steps.build(built, step, request.get("arguments", list))
-    found = Prepared(computation, kind, tuple(code), private=job.private and kind != policy.EVALUATION)
+    private = job.private and job.privacy.dp_unit == "client" and kind != policy.EVALUATION
+    found = Prepared(computation, kind, tuple(code), private=private)
+    hashes = tuple(map(approval.content_hash, job.files.values()))
+    found = attrs.evolve(found, protects=_protects(built, step, request.get("arguments", list)), files=hashes)
     found = attrs.evolve(found, per_client=steps.is_per_client(step, request.get("arguments", list)))
     if spec is None:
         return found
     weights = sum(part.size for part in built.model.initial_weights(spread=0).trainable)
     return attrs.evolve(found, weights=weights, fault_kinds=clients.fault_kinds(built.model.task))
+
+
+def _protects(built: processes.Processes, step: str, arguments: list[Any]) -> tuple[str, ...]:
+    job = built.job
+    if job.privacy.dp_unit != "row" or job.released or job.agreed.get("table"):
+        return ()
+    if step == "noisy_histogram":
+        return ("query" if arguments[1] == queries.QUERY else "row",)
+    if step == "round" and job.noise and job.noise.by_row:
+        return ("query" if built.model.task.grouped else "row",)
+    return ("row", "query") if step == "faults" else ()  # Faults count as public.
 
 
 def _with_enough_rows(job: Job, rules: Policy) -> Job:
@@ -162,12 +181,14 @@ class Computer(engine_site.EngineSite):
       rows: How many the latest sum covered. None if it loaded no clients.
     """
 
-    def __init__(self, site: str, engines: str, folder: DataFolder, client_files: loading.ClientFiles) -> None:
+    def __init__(
+        self, site: str, engines: str, folder: DataFolder, client_files: loading.ClientFiles, ledger: Path
+    ) -> None:
         super().__init__(runner.EngineRunner(connection.Endpoint(site, engines, None)), client_files)
         self.runner.connect()
         self.shares = share.Shares(self)
         self.rows: int | None = None
-        self._site, self._folder = site, folder
+        self._site, self._folder, self._ledger = site, folder, ledger
         self._locate = functools.lru_cache(2**17)(folder.locate)  # What is opened is checked again, in `_parse`.
         self._reported: set[bytes] = set()
 
@@ -185,7 +206,7 @@ class Computer(engine_site.EngineSite):
         sampled = prepared.kind in (policy.TRAINING, policy.CUSTOM)
         try:
             value = compute()
-            if self.rows and not prepared.private and prepared.kind != policy.CUSTOM:
+            if self.rows and not (prepared.private or prepared.protects) and prepared.kind != policy.CUSTOM:
                 estimate = math.ceil(self.rows * getattr(prepared.computation, "row_share", 1))
                 sampled, self.rows = True, min(self.rows, next(_row_counts(member, value), estimate))
                 rules.check_rows(self.rows)
@@ -202,6 +223,8 @@ class Computer(engine_site.EngineSite):
         paths, identities = (
             zip(*(self._locate(name, self._rules) for name in names), strict=True) if names else ((), ())
         )
+        if self._prepared.protects:  # Hard links too.
+            identities = tuple((s.st_dev, s.st_ino) for s in map(os.stat, filter(os.path.exists, identities)))
         if len(set(identities)) < len(identities):  # Its rows would count many times, and be the same rows.
             raise Refused("paths", "a sum takes a file only once")
         try:
@@ -222,6 +245,9 @@ class Computer(engine_site.EngineSite):
         self._rules.check_rows(self.rows)
         return self.hand_over(load, cohort)
 
+    def draw(self, paths: np.ndarray, request: site_noise.Request) -> Value:
+        return spending.spending_in(self._ledger).draw(request, self._rules)
+
     def _parse(self, load: loading.Load, path: bytes) -> packing.Clients:
         self._folder.check_readable(files.client_files(os.fsdecode(path)), self._rules)
         return super()._parse(load, path)
@@ -229,10 +255,27 @@ class Computer(engine_site.EngineSite):
     def _argument(self, type_spec: tff.Type, value: Value) -> Value:
         if type_spec != clients.PATHS:
             return value
+        prepared, rules = self._prepared, self._rules
+        if rules.max_epsilon and (rules.unit not in prepared.protects or set(prepared.files) - set(rules.approved)):
+            self._check_exact(value)
         if self._prepared.kind == policy.CUSTOM:  # It may open them itself.
             for path in value:
                 self._folder.locate(os.fsdecode(path), self._rules)
         return np.array([self._prefix + path for path in value], object)
+
+    def _check_exact(self, paths: np.ndarray) -> None:
+        refusal = Refused(
+            "max_epsilon",
+            f"outside the exact_folders, a job needs `dp_unit=row`, a task whose unit is the {self._rules.unit}, and "
+            "approval of its feature config",
+        )
+        if self._prepared.kind == policy.CUSTOM:  # It may open any file.
+            raise refusal
+        try:
+            for path in paths:
+                self._folder.locate(os.fsdecode(path), attrs.evolve(self._rules, folders=self._rules.exact_folders))
+        except Refused as error:
+            raise (refusal if error.rule == "folders" else error) from None
 
     def _report_faults(self, paths: np.ndarray, cohort: packing.Clients) -> None:
         """Tells the operator of each bad file, once."""

@@ -43,6 +43,17 @@ def _switch(default: bool) -> Any:
     return attrs.field(default=default, validator=check)
 
 
+def _number(least: float, most: float, default: float | None) -> Any:
+    def check(_: object, field: attrs.Attribute, value: Any) -> None:
+        if value is not default and (type(value) not in (int, float) or not least <= value <= most):
+            raise errors.UserError(f"{field.name} must be a number from {least:g} to {most:g}, not {value!r}.")
+
+    def convert(value: object) -> object:  # YAML takes 1e-5 for text.
+        return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE][-+]?\d+", value) else value
+
+    return attrs.field(default=default, converter=convert, validator=check)
+
+
 def _texts(default: Iterable[str], what: str, valid: Callable[[str], object] = bool) -> Any:
     def check(_: object, field: attrs.Attribute, value: object) -> None:
         for each in value if isinstance(value, tuple) else [None]:
@@ -54,6 +65,11 @@ def _texts(default: Iterable[str], what: str, valid: Callable[[str], object] = b
         return (value,) if isinstance(value, str) else tuple(value) if isinstance(value, list) else value
 
     return attrs.field(default=tuple(default), converter=convert, validator=check)
+
+
+def _check_unit(_: object, __: attrs.Attribute, value: object) -> None:
+    if value not in ("row", "query"):
+        raise errors.UserError(f"unit must be row or query, not {value!r}.")
 
 
 def _is_inside(folder: str) -> bool:
@@ -76,6 +92,10 @@ class Policy:
     min_sites: int = _whole(1, default=1)
     peers: tuple[str, ...] = _texts(["*"], "other sites' certificates' fingerprints")
     approved: tuple[str, ...] = _texts([], "SHA-256 hashes", re.compile("[0-9a-f]{64}").fullmatch)
+    max_epsilon: float | None = _number(0.01, 1e6, default=None)
+    delta: float = _number(1e-12, 0.1, default=1e-5)
+    unit: str = attrs.field(default="row", validator=_check_unit)
+    exact_folders: tuple[str, ...] = _texts([], "folders that start at --data_dir and stay in it", _is_inside)
 
     def check_caller(self, *names: str) -> None:
         if not {"*", *names} & set(self.callers):

@@ -50,6 +50,10 @@ class Site:
     credentials: tls.Credentials | None = None
 
     @property
+    def ledger(self) -> Path:
+        return self.audit_log.with_suffix(".privacy")
+
+    @property
     def unapproved(self) -> Path:
         return self.audit_log.parent / "unapproved"
 
@@ -243,7 +247,9 @@ class Session:
             files = loading.ClientFiles(
                 cache_bytes, self._hello.get("on_changed_file", str), self._hello.get("since", int), rules.min_rows
             )
-            self._computer = computing.Computer(self._hello.get("site", str), self._site.engines, self._folder, files)
+            self._computer = computing.Computer(
+                self._hello.get("site", str), self._site.engines, self._folder, files, self._site.ledger
+            )
         return self._computer
 
     def _end_engine(self) -> None:

@@ -331,7 +331,8 @@ class RemoteContext(retries.WorkerContext):
 
     def _tell_of_small_clients(self, site: RemoteSite, known: _Known) -> None:
         least = site.terms.fields.get("min_rows")
-        if known.step and known.step.job.private and isinstance(least, int) and least > 1:
+        job = known.step and known.step.job
+        if job and job.private and job.privacy.dp_unit == "client" and isinstance(least, int) and least > 1:
             self._say_once(f"site {site.name} leaves any client of under {least} rows out of a private job (min_rows).")
 
     def _say_once(self, warning: str) -> None:

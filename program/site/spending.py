@@ -1,0 +1,54 @@
+"""A site's own ledger: what the noise that it has added, over all jobs, costs the privacy of its rows."""
+
+import collections
+import functools
+import secrets
+import threading
+from pathlib import Path
+
+from program import ledger
+from program.site.policy import Policy, Refused
+from program_logic.computations import site_noise
+from program_logic.privacy import accounting
+
+_LEAST_MULTIPLIER = 1e-4
+
+
+class Spending:
+    """Draws the site's noise, and charges for it first. A worker's links share one: use `spending_in`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._ledger, self._lock = ledger.open_ledger(folder, resuming=False), threading.Lock()
+
+    def draw(self, request: site_noise.Request, rules: Policy) -> tuple:
+        """`site_noise.drawn` under a new secret. Raises `Refused` if that would pass the policy's `max_epsilon`."""
+        mechanism = accounting.Mechanism(float(request.noise_multiplier), float(request.sampling_rate))
+        if not (_LEAST_MULTIPLIER <= mechanism.noise_multiplier < 1e12 and 0 <= request.size <= rules.max_weights):
+            raise Refused("arguments", "the noise that is asked for is out of range")
+        with self._lock:
+            events = self._ledger.events() + collections.Counter([mechanism])
+            if rules.max_epsilon and not _fits(events, accounting.Budget(rules.max_epsilon, rules.delta)):
+                limit = f"epsilon {rules.max_epsilon:g} at delta {rules.delta:g}"
+                raise Refused("max_epsilon", f"this sum would take all that the site has sent past {limit}")
+            self._ledger.charge(secrets.token_hex(16), mechanism)
+        return site_noise.drawn(secrets.token_bytes(16), request)
+
+
+_opening = threading.Lock()
+_open = functools.cache(Spending)
+
+
+def spending_in(folder: Path) -> Spending:
+    """The one `Spending` of this process that keeps its ledger in `folder`."""
+    with _opening:
+        return _open(folder)
+
+
+def _fits(events: collections.Counter, budget: accounting.Budget) -> bool:
+    # The accountant's work grows as 1 / noise**2, and by its floor the budget is long spent.
+    if min(each.noise_multiplier for each in events) < budget.least_noise:
+        return False
+    # Gaussian mechanisms without sampling add up to one, which spares it a distribution for each query.
+    precision = sum(count / each.noise_multiplier**2 for each, count in events.items() if each.sampling_rate == 1)
+    sampled = {each: count for each, count in events.items() if each.sampling_rate < 1}
+    return budget.spent(sampled | ({accounting.Mechanism(precision**-0.5): 1} if precision else {})) <= budget.epsilon

@@ -1,0 +1,73 @@
+"""Sites that add their own noise, and keep their own ledgers."""
+
+import asyncio
+import contextlib
+import json
+
+import numpy as np
+import pytest
+import tensorflow_federated as tff
+
+import program
+import program_logic as fl
+from program.runtimes import remote
+from program.runtimes.workers.remote_site import SiteRefused
+from program_logic import options, processes
+from program_logic.job import Job
+from program_logic.privacy import gaussian
+from program_logic.privacy.first_pass import columns, queries
+
+PRIVATE = {"dp_unit": "row", "dp_epsilon": 2, "dp_delta": 1e-5, "num_features": 999}
+
+
+@pytest.fixture
+def site_with(tmp_path, serve):
+    def start(name, **rules):
+        for folder in ("train", "test"):
+            (tmp_path / name / folder).mkdir(parents=True)
+            (tmp_path / name / folder / f"{name}.svm").write_text("1 1:1\n0 2:1\n" * 500)
+        return serve(tmp_path / name, **rules)
+
+    return start
+
+
+def charges(site):
+    return [json.loads(line) for line in (site.state / "audit.privacy/ledger.jsonl").read_text().splitlines()]
+
+
+def test_a_run_at_three_sites_stays_within_their_limit_and_a_second_is_refused(tmp_path, site_with):
+    sites = {name: site_with(name, max_epsilon=2, exact_folders=["test"], min_rows=10) for name in ("a", "b", "c")}
+    workers = ",".join(f"{name}={site.address}" for name, site in sites.items())
+    settings = {"train_data": "train", "test_data": "test", "runtime": "remote", "workers": workers, "total_rounds": 8}
+    settings |= PRIVATE | {"num_features": 2}
+    summary = program.train(output_dir=tmp_path / "out", **settings)
+    assert (summary["test"]["accuracy"], summary["secure_aggregation"]) == (1, True)
+    first_pass, rounds = summary["privacy"]["events"]
+    for site in sites.values():
+        noises = np.array([charge["noise_multiplier"] for charge in charges(site)])
+        assert noises[-8:].tolist() == [rounds["noise_multiplier"]] * 8
+        assert 0 < np.sum(noises[:-8] ** -2) <= first_pass["noise_multiplier"] ** -2
+    with pytest.raises(SiteRefused, match="past epsilon 2"):
+        program.train(output_dir=tmp_path / "again", **settings)
+
+
+def test_a_site_uses_its_own_randomness_and_sends_nothing_exact(site_with):
+    site, loader = site_with("a", max_epsilon=5), processes.build_processes(options.build(Job, PRIVATE)).loader
+    with contextlib.ExitStack() as stack:
+        runtime = stack.enter_context(remote.remote_workers({"a": site.address}))
+        stack.enter_context(tff.framework.get_context_stack().install(runtime))
+        source = fl.SvmlightDataSource(runtime.list_clients("train"), sites=runtime.sites)
+
+        def ask(unit=queries.ROW, noise=3.0):
+            asked = queries.Queries(source, loader, gaussian.GaussianQueries(noise, np.random.default_rng(0)), unit)
+            return asyncio.run(asked.noised(columns.count_held, [999], 1999, 1))[0][10:-1]
+
+        first, under_the_same_key = ask(), ask()
+        assert first.std() == pytest.approx(3, rel=0.1)
+        assert abs(np.corrcoef(first, under_the_same_key)[0, 1]) < 0.12
+        exact = lambda: asyncio.run(fl.collect_statistics(source, loader))  # noqa: E731
+        for refused in exact, lambda: ask(queries.QUERY), lambda: ask(noise=0.5), lambda: ask(noise=1e-3):
+            with pytest.raises(SiteRefused) as refusal:
+                refused()
+            assert refusal.value.rule == "max_epsilon"
+    assert len(charges(site)) == 2
