@@ -86,7 +86,8 @@ def _with_agreed(job: Job, features: Features) -> Job:
 def declared_labels(job: Job, features: Features) -> tuple[float, ...] | None:
     """For `summaries.Declared`. A few text labels are left to the first pass, which notices typos and spellings."""
     count = len(features.table.label_names) if features.table else 0
-    known = job.model.label_names or job.private or count > labels.MOST_GUESSED_CLASSES
+    listed = features.table and split_list(job.model.labels) == features.table.label_names  # They may be codes.
+    known = job.model.label_names or listed or job.private or count > labels.MOST_GUESSED_CLASSES
     if count and known and job.model.task not in ("regression", "ranking") and not job.reading.query_column:
         return tuple(map(float, range(count)))
     if count and job.model.labels and not job.model.label_names:

@@ -46,7 +46,7 @@ def design_model(summary: summaries.PopulationSummary, feature_scaling: str) -> 
         dense, frequency = columns.common, columns.frequency.copy()
         values = scaling.Distribution.of(columns.quantiles, frequency[dense] / summary.rows)
         scale = np.ones(spec.width) if summary.scale is None else summary.scale.copy()
-        dense_scaling = scaling.fit_dense(values) if robust else scaling.factors_only(scale[dense])
+        dense_scaling = scaling.fit_dense(values, columns.varies) if robust else scaling.factors_only(scale[dense])
         values = values.scaled(dense_scaling)
         dense_square = float(np.sum(values.mean(np.square(values.values))))
         frequency[dense] = 0

@@ -92,8 +92,11 @@ def _is_sparse(frequency: np.ndarray, rows: float) -> bool:
     return np.count_nonzero(frequency) > _ALL_DENSE and rare.sum() >= frequency.sum() / 4
 
 
-def fit_dense(columns: Distribution) -> np.ndarray:
-    """float32[4, columns]: each one's centre, the factor that follows, and the bounds that it is then clipped to."""
+def fit_dense(columns: Distribution, varies: np.ndarray | bool = False) -> np.ndarray:
+    """float32[4, columns]: each one's centre, the factor that follows, and the bounds that it is then clipped to.
+
+    A column with one value gets the factor 0, unless `varies` says that it has others, too rare to be in `columns`.
+    """
     lower, median, upper = columns.quantiles([0.25, 0.5, 0.75]).T
     mean, numeric = columns.mean(columns.values), columns.is_numeric()
     deviation = np.sqrt(columns.mean(np.square(columns.values - mean[:, None])))
@@ -101,7 +104,8 @@ def fit_dense(columns: Distribution) -> np.ndarray:
     # The two values of an indicator end up 2 apart, however rare one of them is.
     spread = np.where(numeric, spread, np.ptp(columns.values, axis=1) / 2)
     centre = np.where(numeric, median, mean).astype(np.float32)
-    factor = (np.ptp(columns.values, axis=1) > 0) / np.maximum(spread, 1e-30)
+    has_spread = np.ptp(columns.values, axis=1) > 0
+    factor = (has_spread | varies) / np.maximum(np.where(has_spread, spread, np.abs(centre)), 1e-30)
     low, high = (3 * (columns.values[:, end] - centre) * factor for end in (0, -1))
     return np.array([centre, factor, np.minimum(low, -_DENSE_CLIP), np.maximum(high, _DENSE_CLIP)], np.float32)
 

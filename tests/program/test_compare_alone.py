@@ -94,3 +94,10 @@ def test_a_host_tells_its_operator_and_the_coordinator_only_if_its_policy_allows
 def test_a_private_simulation_refuses(root, tmp_path):
     with pytest.raises(UserError, match="`compare_alone`"):
         program.train(train_data=root / "train", output_dir=tmp_path, dp_epsilon=1, dp_delta=1e-6, **QUICK)
+
+
+def test_labels_that_are_codes_in_a_table(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n" + "".join(f"{n % 7},{1 + (n % 7 > 3)}\n" for n in range(100)))
+    table = {"train_data": tmp_path / "a.csv", "label_column": "y", "categorical_columns": "y"}
+    program.train(**table, output_dir=tmp_path / "out", **QUICK)
+    assert lines(tmp_path / "out")["a.csv"]["gain"] == "0.0"

@@ -135,6 +135,13 @@ def test_linear_is_logistic_regression_though_one_client_holds_nearly_all(deal, 
     assert found[-1, 1] == pytest.approx(pooled[-1, 1], rel=0.2)
 
 
+def test_a_rare_flag_counts_though_neither_value_is_0_and_a_constant_does_not(deal, scores, tmp_path):
+    y = (np.arange(1500) % 300 == 0) * 1
+    program.train(train_data=deal(np.c_[2 * y - 1, np.full(1500, 7)], y), output_dir=tmp_path, model="linear")
+    flagged, usual, other_constant = scores(tmp_path, np.array([[1, 7], [-1, 7], [-1, 9]]))[:, 1]
+    assert flagged > 0.3 and usual == other_constant < 0.01
+
+
 def test_word_counts_get_tf_idf(deal, scores, tmp_path):
     rng = np.random.default_rng(0)
     y, topics = rng.integers(3, size=900), rng.gamma(3, size=(3, 1500)) / np.arange(10, 1510) ** 0.7

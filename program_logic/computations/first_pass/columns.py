@@ -34,6 +34,7 @@ class ColumnSummary:
       counts: Whether nearly all values are positive whole numbers.
       common: int64[K], the columns that `scaling.choose_dense` takes, ascending.
       quantiles: float64[K, 128], each common column's quantiles at `LEVELS`. A value that many rows share is exact.
+      varies: bool[K], whether a common column is known to take several values, though its quantiles may not show it.
     """
 
     frequency: np.ndarray
@@ -41,6 +42,7 @@ class ColumnSummary:
     counts: bool
     common: np.ndarray
     quantiles: np.ndarray
+    varies: np.ndarray | bool = False
 
 
 async def summarise_columns(
@@ -57,11 +59,13 @@ async def summarise_columns(
     columns, frequency, size = found.columns, np.zeros(width), np.ones(width)
     frequency[columns.keys], size[columns.keys] = columns.counts, np.exp2(found.log_sums / columns.counts)
     common, quantiles = scaling.choose_dense(frequency, size, found.totals.rows), np.zeros((0, len(LEVELS)))
+    varies = np.zeros(0, bool)
     for start in range(0, len(common), _COLUMNS_AT_ONCE):
         part = common[start : start + _COLUMNS_AT_ONCE]
-        quantiles = np.r_[quantiles, await _quantiles(source, loader, kinds, part, frequency[part, None])]
+        values, held = await _quantiles(source, loader, kinds, part, frequency[part, None])
+        quantiles, varies = np.r_[quantiles, values], np.r_[varies, held[:, 0] < frequency[part]]
     whole = found.totals.positive_whole_values >= _NEARLY_ALL * columns.counts.sum()
-    return ColumnSummary(frequency, size, bool(whole), common, quantiles)
+    return ColumnSummary(frequency, size, bool(whole), common, quantiles, varies)
 
 
 class _Buckets(NamedTuple):
@@ -79,7 +83,8 @@ async def _quantiles(
     kinds: Sequence[bool],
     common: np.ndarray,
     totals: np.ndarray,
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray]:
+    """The quantiles, and how many values share the bucket of each."""
     ranks = np.floor(LEVELS * totals)
     buckets = _Buckets(*(np.broadcast_to(x, ranks.shape).copy() for x in (common[:, None] << 32, 2**32, totals, ranks)))
     unsettled, shift = np.ones(ranks.shape, bool), 32
@@ -102,7 +107,7 @@ async def _quantiles(
             unsettled &= shared | (high - low > _TOLERANCE * _least_spread(low, high))
         if not unsettled.any():
             break
-    return np.where(high < 0, high, low)  # The end nearer to 0, which is where a round number lies.
+    return np.where(high < 0, high, low), buckets.held  # The end nearer to 0, which is where a round number lies.
 
 
 def _least_spread(low: np.ndarray, high: np.ndarray) -> np.ndarray:
