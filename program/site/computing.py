@@ -140,10 +140,11 @@ def _protects(built: processes.Processes, step: str, arguments: list[Any]) -> tu
     job = built.job
     if job.privacy.dp_unit != "row" or job.released or job.agreed.get("table"):
         return ()
+    rows = () if built.loader.features.config.labels_to_clicks else ("row",)  # Then a row shapes its query's labels.
     if step == "noisy_histogram":
-        return ("query" if arguments[1] == queries.QUERY else "row",)
+        return ("query",) if arguments[1] == queries.QUERY else rows
     if step == "round" and job.noise and job.noise.by_row:
-        return ("query" if built.model.task.grouped else "row",)
+        return ("query",) if built.model.task.grouped else rows
     return ("row", "query") if step == "faults" else ()  # Faults count as public.
 
 
@@ -242,7 +243,8 @@ class Computer(engine_site.EngineSite):
             too_small = (rows > 0) & (rows < self._rules.min_rows)
             cohort, rows = client_cache.emptied(cohort, too_small), rows * ~too_small
         self.rows = int(rows.sum())
-        self._rules.check_rows(self.rows)
+        if not (self._rules.max_epsilon and self._prepared.protects):  # A refusal would be an answer without noise.
+            self._rules.check_rows(self.rows)
         return self.hand_over(load, cohort)
 
     def draw(self, paths: np.ndarray, request: site_noise.Request) -> Value:

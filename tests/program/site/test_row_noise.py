@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import json
 
 import numpy as np
@@ -71,3 +72,24 @@ def test_a_site_uses_its_own_randomness_and_sends_nothing_exact(site_with):
                 refused()
             assert refusal.value.rule == "max_epsilon"
     assert len(charges(site)) == 2
+
+
+def test_a_limit_takes_the_place_of_min_rows_and_knows_that_clicks_tie_rows_together(tmp_path, site_with):
+    config = tmp_path / "clicks.yaml"
+    config.write_text("label: {name: grade, preprocessing_info: [{fn: convert_label_to_clicks}]}")
+    site = site_with("a", max_epsilon=5, min_rows=5000, approved=[hashlib.sha256(config.read_bytes()).hexdigest()])
+    with (
+        remote.remote_workers({"a": site.address}) as runtime,
+        tff.framework.get_context_stack().install(runtime),
+    ):
+        source = fl.SvmlightDataSource(runtime.list_clients("train"), sites=runtime.sites)
+
+        def count(**settings):
+            loader = processes.build_processes(options.build(Job, PRIVATE | settings).with_files()).loader
+            noise = gaussian.GaussianQueries(3, np.random.default_rng(0))
+            asked = queries.Queries(source, loader, noise, queries.ROW)
+            return asyncio.run(asked.noised(queries.count_units, [], 1, 1))[0][0]
+
+        assert count() == pytest.approx(1000, abs=20)
+        with pytest.raises(SiteRefused, match="by its rule max_epsilon"):
+            count(feature_config=str(config))
