@@ -34,7 +34,22 @@ def run(settings: Settings) -> OutputFolder:
                 settings = attrs.evolve(settings, job=settings.job.completed_as(saved_job))
                 record = attrs.evolve(record, facts=saved_job, contents=folder.saved_record.contents)
             _run_to_end(_train(settings, folder, runtime, record, train, test), runtime.context)
+        elif (saved := folder.saved_record) and settings.runtime.on_changed_file == "stop":
+            touched = saved.touched(training=train, test=test)
+            if touched:
+                _run_to_end(_compare_rows(settings, runtime, saved, touched), runtime.context)
     return folder
+
+
+async def _compare_rows(settings: Settings, runtime: Runtime, saved: RunRecord, clients: dict[str, Any]) -> None:
+    """Raises `UserError` unless a finished run's model is still that of its `clients`."""
+    from program_logic import processes
+    from program_logic.computations.first_pass import contents
+
+    loader = processes.build_processes(settings.job.completed_as(saved.facts)).loader
+    await contents.check_all(
+        {role: runtime.source(each) for role, each in clients.items()}, loader, saved.contents, True
+    )
 
 
 async def _train(

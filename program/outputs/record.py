@@ -2,12 +2,13 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from program_logic import job, options
+from program_logic.data.population import listing
 from program_logic.data.population.listing import Client
 
 Population = Mapping[str, int | None]  # Each client's size in bytes by its id; None where the file is out of sight.
@@ -36,6 +37,14 @@ class RunRecord:
     test: Population = attrs.field(factory=dict)
     facts: Mapping[str, Any] = attrs.field(factory=dict)
     contents: Mapping[str, Any] = attrs.field(factory=dict)
+
+    def touched(self, **clients: Sequence[Client]) -> dict[str, Sequence[Client]]:
+        """Those of the `clients`, by their role in `contents`, whose rows may no longer be as it records."""
+        return {
+            role: clients[role]
+            for role, saved in self.contents.items()
+            if not saved["stamp"] or saved["stamp"] != listing.stamp(clients[role])
+        }
 
     def to_bytes(self) -> bytes:
         return zlib.compress(json.dumps(attrs.asdict(self, recurse=False)).encode(), level=1)

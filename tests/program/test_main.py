@@ -156,6 +156,20 @@ def test_resuming_makes_no_first_pass_and_refuses_other_settings(train, deal, mo
         assert (resumed / "model" / name).read_bytes() == (unbroken / "model" / name).read_bytes()
 
 
+def test_a_finished_run_is_not_passed_off_as_that_of_mended_files(train, deal, tmp_path):
+    x = np.random.default_rng(0).normal(size=(80, 3)).round(2)
+    given = (*deal(x, (x[:, 0] > 0) * 1), "--model=linear", "--total_rounds=2")
+    summary, client = train(*given) / "summary.json", min((tmp_path / "data").iterdir())
+    written, text = summary.stat().st_mtime_ns, client.read_text()
+    client.write_text(text)
+    train(*given)
+    client.write_text(f"{1 - int(text[0])}{text[1:]}")
+    with pytest.raises(fl.UserError, match="rows have changed"):
+        train(*given)
+    train(*given, "--on_changed_file=reread")
+    assert summary.stat().st_mtime_ns == written
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
