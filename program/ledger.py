@@ -6,7 +6,9 @@ import json
 import os
 import pathlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import tensorflow_federated as tff
 
 from program.outputs import durable
 from program_logic import errors
@@ -27,12 +29,15 @@ def open_private_run(
     asked = job.privacy
     if asked.dp_epsilon is None or asked.dp_delta is None:
         return None
-    training_files = {_file(client): client for client in train.clients}
-    if twice := [client for client in train.clients if training_files[_file(client)] is not client]:
+    context = tff.framework.get_context_stack().current
+    names = context.first_names([*train.clients, *test], not resuming) if hasattr(context, "first_names") else {}
+    file = functools.partial(_file, names)
+    training_files = {file(client): client for client in train.clients}
+    if twice := [client for client in train.clients if training_files[file(client)] is not client]:
         raise errors.UserError(
             f"{twice[0].path} is among the training clients twice, which the noise does not allow for."
         )
-    if not asked.allow_test_overlap and (shared := [client for client in test if _file(client) in training_files]):
+    if not asked.allow_test_overlap and (shared := [client for client in test if file(client) in training_files]):
         raise errors.UserError(
             f"the test file {shared[0].path} is a training file too. Test metrics are exact, and would give it away. "
             "Hold out other clients or, if these need no privacy, give `allow_test_overlap`."
@@ -45,10 +50,10 @@ def open_private_run(
     )
 
 
-def _file(client: Client) -> tuple[object, ...]:
-    """The same for every name of a file."""
+def _file(names: Mapping[tuple[str | None, str], str], client: Client) -> tuple[object, ...]:
+    """The same for every name of a file. `names` are from `RemoteContext.first_names`."""
     if client.size is None:
-        return client.site, os.path.normpath(client.path)
+        return client.site, os.path.normpath(names.get((client.site, client.path), client.path))
     found = os.stat(client.path)
     return found.st_dev, found.st_ino
 

@@ -37,6 +37,17 @@ class DataFolder:
             path = posixpath.join(folder, name)
         return os.path.join(self._root, path), self._inside(path, policy)
 
+    def first_names(self, paths: Iterable[str], policy: Policy) -> list[str]:
+        """For each of `paths`, the first of them that leads to the same file."""
+        firsts: dict[object, str] = {}
+
+        def first(path: str) -> str:
+            real = self.locate(path, policy)[1]
+            found = os.stat(real) if os.path.exists(real) else None
+            return firsts.setdefault((found.st_dev, found.st_ino) if found else real, path)
+
+        return list(map(first, paths))
+
     def check_readable(self, paths: Iterable[str], policy: Policy) -> None:
         """Raises `Refused` unless each file is missing, or an ordinary one where the policy allows."""
         for path in paths:

@@ -107,7 +107,7 @@ class Session:
     def _carry_out(self, request: Message, entry: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         kind = request.get("request", str)
         entry["step"] = (
-            kind if kind in ("hello", "list", "prepare", "sum", "alone", "peers", "share", "unmask") else None
+            kind if kind in ("hello", "list", "links", "prepare", "sum", "alone", "peers", "share", "unmask") else None
         )
         rules = self._admit()
         if kind == "hello" and not self._hello:
@@ -118,6 +118,8 @@ class Session:
                     request.get("folder", str), rules, bool(request.fields.get("tables"))
                 )
             }, ()
+        if self._hello and kind == "links":
+            return {"names": self._folder.first_names(request.texts("paths"), rules)}, ()
         if self._hello and kind == "prepare":
             return self._prepare(request, rules, entry), ()
         if self._hello and kind == "sum":

@@ -114,6 +114,22 @@ class RemoteContext(retries.WorkerContext):
         self._with_sites(ask, needed=[name for name in names if found[name] is None])
         return site_listing.from_folders(folder, {n: found[n] or [] for n in names}, self._skip_missing_folders)
 
+    def first_names(self, clients: Sequence[listing.Client], all_sites: bool) -> dict[tuple[str | None, str], str]:
+        """By site and path, the first of the `clients`' paths that leads to the same file.
+
+        Unless `all_sites`, it does without those that are down, as far as `min_sites` allows.
+        """
+        paths = {site.name: [each.path for each in clients if each.site == site.name] for site in self.workers}
+        answers = self._with_sites(
+            lambda present: self._ask({s: ({"request": "links", "paths": paths[s.name]}, ()) for s in present}),
+            needed=list(paths) if all_sites else [],
+        )
+        return {
+            (site.name, path): name
+            for site, answer in answers.items()
+            for path, name in zip(paths[site.name], answer.texts("names"), strict=False)
+        }
+
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
         known, run = self._know(comp), super().invoke
 
