@@ -59,10 +59,13 @@ def test_exports_train_resume_warm_start_and_score(exports, tmp_path, caplog):
         assert said in caplog.text
     program.train(output_dir=tmp_path / "run", **data | {"total_rounds": 60})
     assert not any(b"R1-17" in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
-    assert "Glucose" in (tmp_path / "run/report.html").read_text()
+    assert all(name in (tmp_path / "run/report.html").read_text() for name in ("Glucose", "readmitted"))
     assert "\nGlucose (missing)," in (tmp_path / "run/coefficients.csv").read_text()
-    scored = evaluate.Options(model=(str(tmp_path / "run/model"),), data=str(exports / "train"))
-    assert evaluate.evaluate(scored)["accuracy"] > 0.95
+    renamed = write(
+        tmp_path / "other.csv", [HEADER.replace("Outcome", "Result"), *(r.replace(",,", ",-1,") for r in rows(3, 200))]
+    )
+    words = [f"--model={tmp_path}/run/model", f"--data={renamed}", "--label_column=Result", "--missing_values=-1"]
+    assert evaluate.evaluate(flags.parse(evaluate.Options, words))["accuracy"] > 0.95
 
     output = tmp_path / "scores.csv"
     predict.predict(str(tmp_path / "run/model"), str(exports / "test.csv"), str(output), keep_columns=["Outcome"])

@@ -19,7 +19,6 @@ from program_logic.data.tables import schema
 from program_logic.models import alignment
 from program_logic.models.released import label_column, model_files, score_rows
 from program_logic.models.released.score_rows import Scored
-from program_logic.models.released.score_rows import as_text as as_text
 
 log = logging.getLogger("fedlight")
 
