@@ -52,6 +52,7 @@ py_library(
     srcs = glob(
         [
             "program_logic/*.py",
+            "program_logic/automl/*.py",
             "program_logic/privacy/**/*.py",
             "program_logic/review/*.py",
         ],

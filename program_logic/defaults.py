@@ -7,8 +7,8 @@ import attrs
 import numpy as np
 
 from program_logic.computations import client_update, server_update
+from program_logic.computations.at_site.row_sampling import RowSampling
 from program_logic.computations.first_pass import summaries
-from program_logic.computations.row_sampling import RowSampling
 from program_logic.computations.validation import ValidationSettings
 from program_logic.job import DEFAULT_ROUNDS, PLAIN_OPTIMIZERS, Tuning
 from program_logic.models import model as model_lib

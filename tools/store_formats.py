@@ -11,14 +11,15 @@ import subprocess
 import sys
 import tempfile
 
-FLAGS = ["--total_rounds=4", "--clients_per_round=2", "--server_schedule=constant", "--keep_checkpoints=1"]
+FLAGS = ["--total_rounds=4", "--server_schedule=constant", "--keep_checkpoints=1"]
 
 
 def main(target: pathlib.Path) -> None:
     clients = target / "clients"
     clients.mkdir(parents=True)
     for client in range(1, 5):
-        (clients / f"{client}.svm").write_text(f"1 1:{client} 3:1\n-1 2:{client} 3:1\n")
+        sizes = range(client, 120, 4)  # Enough rows for `auto` to train its networks.
+        (clients / f"{client}.svm").write_text("".join(f"1 1:{n / 20} 3:1\n-1 2:{n / 20} 3:1\n" for n in sizes))
     with tempfile.TemporaryDirectory() as output:
         places = [f"--train_data={clients}", f"--output_dir={output}"]
         subprocess.run([sys.executable, "-m", "program.main", *places, *FLAGS], check=True)

@@ -90,7 +90,7 @@ def remote_workers(
     listen: str | None = None,
     min_sites: int | None = None,
     attendance_file: str | os.PathLike | None = None,
-    on_changed_file: str = "reread",
+    on_changed_file: str = "stop",
     on_missing_folder: str = "stop",
     secure_aggregation: str = "auto",
 ) -> Iterator[coordinator.RemoteContext]:

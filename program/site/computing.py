@@ -28,7 +28,8 @@ from program.site.data_folder import DataFolder
 from program.site.engine import connection, engine_site, runner
 from program.site.policy import Policy, Refused
 from program_logic import processes
-from program_logic.computations import clients, site_noise, site_update, steps
+from program_logic.computations import clients, steps
+from program_logic.computations.at_site import site_noise, site_update
 from program_logic.data import packing
 from program_logic.data.svmlight import files
 from program_logic.job import Job

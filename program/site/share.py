@@ -1,6 +1,6 @@
 """A site's share of a federated computation: what it adds to one aggregation, and nothing else.
 
-The site walks the same computation as the coordinator. It skips the server's steps, and takes what they would
+The site runs the same computation as the coordinator. It skips the server's steps, and takes what they would
 broadcast from the request. A request can name only an aggregation, so no other value has a way out.
 """
 
@@ -32,7 +32,7 @@ class _AtServer:
 
 
 class _Reached(Exception):
-    """Ends the walk at the aggregation that was asked for."""
+    """Ends the computation at the aggregation that was asked for."""
 
 
 class Shares(context.SiteContext):

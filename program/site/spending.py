@@ -8,7 +8,7 @@ from pathlib import Path
 
 from program import ledger
 from program.site.policy import Policy, Refused
-from program_logic.computations import site_noise
+from program_logic.computations.at_site import site_noise
 from program_logic.privacy import accounting
 
 _LEAST_MULTIPLIER = 1e-4

@@ -74,8 +74,8 @@ def _with_candidates(spec: model_lib.ModelSpec, ramps: np.ndarray | None) -> mod
     names = [name for name, candidate in candidates.CANDIDATES.items() if candidate.encoding in encodings]
     if not spec.table_rows:  # On standardised columns the usual penalty is weak already.
         names.remove("linear_weak_l2")
-    room = _MOST_LINEAR_WEIGHTS // ((spec.table_rows + len(spec.dense_columns)) * spec.build_task().outputs)
-    return attrs.evolve(spec, candidates=names[: max(room, 1)], numeric_columns=len(set(sources)), ramps=len(sources))
+    most = _MOST_LINEAR_WEIGHTS // ((spec.table_rows + len(spec.dense_columns)) * spec.build_task().outputs)
+    return attrs.evolve(spec, candidates=names[: max(most, 1)], numeric_columns=len(set(sources)), ramps=len(sources))
 
 
 def with_prior(model: model_lib.Model, weights: model_lib.Weights, shares: np.ndarray) -> model_lib.Weights:

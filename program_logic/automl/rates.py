@@ -11,7 +11,7 @@ import numpy as np
 from program_logic import defaults
 from program_logic.automl import design as design_lib
 from program_logic.computations import client_update, validation
-from program_logic.computations.row_sampling import RowSampling
+from program_logic.computations.at_site.row_sampling import RowSampling
 from program_logic.computations.server_update import Adjustment
 from program_logic.data.population import sampling as client_sampling
 from program_logic.job import Tuning

@@ -11,8 +11,8 @@ import attrs
 import tensorflow as tf
 
 from program_logic import errors
-from program_logic.computations import traversal
-from program_logic.computations.row_sampling import RowSampling
+from program_logic.computations.at_site import traversal
+from program_logic.computations.at_site.row_sampling import RowSampling
 from program_logic.data import packing, site_rows
 from program_logic.models import heads, scaling
 from program_logic.models import model as model_lib

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import clients, fed_avg, row_sampling, steps
+from program_logic.computations import clients, fed_avg, steps
+from program_logic.computations.at_site import row_sampling
 from program_logic.data import segments, site_rows
 from program_logic.data import source as source_lib
 from program_logic.models import model as model_lib

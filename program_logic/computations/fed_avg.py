@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import client_update, clients, server_update, site_update, traversal
+from program_logic.computations import client_update, clients, server_update
 from program_logic.computations.aggregation import averaging as averaging_lib
+from program_logic.computations.at_site import site_update, traversal
 from program_logic.models import model as model_lib
 from program_logic.training_rounds import stamp_attempt
 

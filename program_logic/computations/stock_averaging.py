@@ -8,7 +8,7 @@ import tensorflow_federated as tff
 
 from program_logic import errors
 from program_logic.computations.aggregation import averaging
-from program_logic.computations.site_update import CLIENTS, SKIPPED, WEIGHT, SiteSums
+from program_logic.computations.at_site.site_update import CLIENTS, SKIPPED, WEIGHT, SiteSums
 
 Factory: TypeAlias = tff.aggregators.WeightedAggregationFactory | tff.aggregators.UnweightedAggregationFactory
 _NOT_ALONE = (

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import batch_gradient, clients, fed_avg, row_sampling
+from program_logic.computations import clients, fed_avg
+from program_logic.computations.at_site import batch_gradient, row_sampling
 from program_logic.data import packing, site_rows
 from program_logic.models import model as model_lib
 

@@ -9,7 +9,7 @@ import tree
 import xxhash
 
 from program_logic import errors, training, training_rounds
-from program_logic.computations import site_noise
+from program_logic.computations.at_site import site_noise
 from program_logic.privacy import accounting
 from program_logic.privacy import ledger as ledger_lib
 

@@ -15,7 +15,8 @@ from program.runtimes import context
 from program.runtimes.in_process import allocator, client_cache, graphs
 from program.runtimes.values import Value
 from program_logic import errors
-from program_logic.computations import clients, site_noise
+from program_logic.computations import clients
+from program_logic.computations.at_site import site_noise
 from program_logic.data import packing
 from program_logic.data.svmlight import files
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations.site_update import WEIGHT
+from program_logic.computations.at_site.site_update import WEIGHT
 
 
 class Step:

@@ -6,7 +6,7 @@ outputs' gradients, so each unit's norm is known without a gradient of the model
 
 import tensorflow as tf
 
-from program_logic.computations import batch_gradient, row_sampling
+from program_logic.computations.at_site import batch_gradient, row_sampling
 from program_logic.data import packing, segments, site_rows
 from program_logic.models import model as model_lib
 from program_logic.models import scaling

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic.computations.aggregation import averaging
-from program_logic.computations.site_update import CLIP_VOTES, WEIGHT, SiteSums
+from program_logic.computations.at_site.site_update import CLIP_VOTES, WEIGHT, SiteSums
 
 # Of an attempt's 1 / noise_multiplier**2, the part that the clients' votes on the clip get.
 VOTE_SHARE = 0.05

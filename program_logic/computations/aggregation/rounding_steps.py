@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic.computations.aggregation import averaging
-from program_logic.computations.site_update import SiteSums
+from program_logic.computations.at_site.site_update import SiteSums
 
 _ZERO = 2**31 - 1  # The code for 0. Codes run from 0 to twice this, and so fit 32 bits.
 _TALLY_STEP = 2.0**-8  # A power of two keeps counts exact, up to 8 million rows a client.

@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import clients, site_noise
+from program_logic.computations import clients
 from program_logic.computations.aggregation import averaging, clipped_gradient
-from program_logic.computations.site_update import SKIPPED, WEIGHT, SiteSums
+from program_logic.computations.at_site import site_noise
+from program_logic.computations.at_site.site_update import SKIPPED, WEIGHT, SiteSums
 from program_logic.models import model as model_lib
 
 _POSITIVE = attrs.validators.gt(0)

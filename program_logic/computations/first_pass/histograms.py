@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from program_logic.computations import clients, site_noise, steps
+from program_logic.computations import clients, steps
+from program_logic.computations.at_site import site_noise
 from program_logic.data import packing
 from program_logic.data import source as source_lib
 from program_logic.training_rounds import materialize

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from program_logic.computations import clients, row_sampling, steps
+from program_logic.computations import clients, steps
+from program_logic.computations.at_site import row_sampling
 from program_logic.computations.first_pass import counts, histograms
 from program_logic.data import packing, segments, site_rows
 from program_logic.data import source as source_lib

@@ -11,7 +11,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic import errors
-from program_logic.computations import clients, site_noise, steps
+from program_logic.computations import clients, steps
+from program_logic.computations.at_site import site_noise
 from program_logic.computations.first_pass import counts, histograms
 from program_logic.data import packing, site_rows
 from program_logic.data import source as source_lib

@@ -9,6 +9,7 @@ import socketserver
 import threading
 
 import grpc
+import psutil
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -59,6 +60,7 @@ def hello(channel):
 
 def test_only_a_coordinator_is_admitted(serve, data, keys, certificates):
     north, name = serve(data, tls_dir=keys / "sites/north"), [("grpc.ssl_target_name_override", tls.host_name("north"))]
+    children = set(psutil.Process().children())
 
     def showing(holder):
         files = [(holder / name).read_bytes() for name in (tls.KEY, tls.CERTIFICATE)] if holder else []
@@ -70,6 +72,7 @@ def test_only_a_coordinator_is_admitted(serve, data, keys, certificates):
             hello(channel)
     for site in ("west", "north"):
         assert hello(showing(keys / "sites" / site))["refused"] == "certificate"
+    assert set(psutil.Process().children()) <= children  # No engine was started for them.
     assert sites_heard({"north": north.address}, keys / "coordinator") == ["north"]
 
     north.allow(callers=["analyst"])

@@ -10,7 +10,8 @@ from scipy import special
 
 import program_logic as fl
 from program_logic import options
-from program_logic.computations import row_sampling, server_update
+from program_logic.computations import server_update
+from program_logic.computations.at_site import row_sampling
 from program_logic.data.population import sampling
 
 PLAIN_SERVER = fl.ServerSettings(tff.learning.optimizers.build_sgdm(1.0))

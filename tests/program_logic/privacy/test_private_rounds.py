@@ -8,7 +8,7 @@ import tensorflow_federated as tff
 
 from program_logic import ClientSettings, Model, ModelSpec, ServerSettings, UserError, build_fed_avg, training
 from program_logic.computations.aggregation.private_steps import VOTE_SHARE, private_averaging
-from program_logic.computations.site_update import SiteSums
+from program_logic.computations.at_site.site_update import SiteSums
 from program_logic.privacy.accounting import Budget, Mechanism
 from program_logic.privacy.attempts import Attempts
 from program_logic.privacy.sampling import PoissonDataSource

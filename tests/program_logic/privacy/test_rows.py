@@ -7,8 +7,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import program_logic as fl
-from program_logic.computations import batch_gradient, site_noise
 from program_logic.computations.aggregation import averaging, clipped_gradient, row_steps
+from program_logic.computations.at_site import batch_gradient, site_noise
 from program_logic.computations.first_pass import counts, histograms
 from program_logic.privacy import gaussian, rows
 from program_logic.privacy.accounting import Budget

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from program_logic.computations import batch_gradient, row_sampling, traversal
+from program_logic.computations.at_site import batch_gradient, row_sampling, traversal
 from program_logic.computations.client_update import Client, ClientSettings, ClientUpdate, LocalTable, Progress
 from program_logic.data import packing, segments
 from program_logic.models import model as model_lib

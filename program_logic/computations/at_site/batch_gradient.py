@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from program_logic.computations import row_sampling
+from program_logic.computations.at_site import row_sampling
 from program_logic.data import site_rows
 from program_logic.models import heads, tasks
 from program_logic.models import model as model_lib

@@ -1,0 +1,1 @@
+"""The parts of a round that see a site's rows."""
