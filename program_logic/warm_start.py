@@ -9,8 +9,8 @@ from program_logic import errors
 from program_logic.automl import design as design_lib
 from program_logic.computations.first_pass import summaries
 from program_logic.data.features import features as features_lib
+from program_logic.models import candidates, scaling
 from program_logic.models import model as model_lib
-from program_logic.models import scaling
 from program_logic.models.released import model_files
 
 
@@ -95,6 +95,10 @@ class WarmStart:
         if not self._keeps_scaling:
             ratio = (old_scale if len(old_scale) else 1) / (scale[: len(table)] if len(scale) else 1)
             grown[: len(table)] *= np.reshape(ratio, (-1, 1))
+        if self.spec.candidates and len(grown) and not len(table):  # The first sparse columns change the gains.
+            shape = self.spec.candidates, self.spec.build_task().outputs
+            ratio = candidates.gains(*shape, has_sparse=False) / candidates.gains(*shape, has_sparse=True)
+            dense[:2] = [linear_part * ratio for linear_part in dense[:2]]
         return model_lib.Weights((grown, *dense), (scale, *frozen))
 
     def _mismatch(self, what: str) -> errors.UserError:

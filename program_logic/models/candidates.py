@@ -50,6 +50,12 @@ CANDIDATES = {
 }
 
 
+def gains(names: Sequence[str], outputs: int, has_sparse: bool) -> np.ndarray:
+    """float32[len(names) * outputs]: what multiplies each unit of the candidates' linear parts."""
+    each = [1 if CANDIDATES[name].encoding and has_sparse else CANDIDATES[name].gain for name in names]
+    return np.repeat(each, outputs).astype(np.float32)
+
+
 def fit_ramps(columns: scaling.Distribution) -> np.ndarray:
     """float32[4, ramps]: each ramp's column, start, slope and mean, for scaled `columns`. A column's are adjacent."""
     numeric = np.flatnonzero(columns.is_numeric())
@@ -92,11 +98,7 @@ class CandidatesHead:
 
     @property
     def gains(self) -> np.ndarray:
-        """float32[units]."""
-        gains = [
-            1 if each.encoding and self.has_sparse else each.gain for each in map(CANDIDATES.__getitem__, self.names)
-        ]
-        return np.repeat(gains, self.outputs).astype(np.float32)
+        return gains(self.names, self.outputs, self.has_sparse)
 
     def layout(self) -> list[tuple[int, str, tuple[int, ...]]]:
         """For each trainable weight: the candidate that it belongs to, its role, and its shape."""

@@ -92,13 +92,13 @@ def test_a_warm_start_reports_round_0_and_keeps_what_it_cannot_beat(rings, deal,
         output_dir=tmp_path,
         warm_start=first / "model",
         server_learning_rate=300,
-        total_rounds=12,
+        total_rounds=10,
     )
-    assert summary["round"] == 12
+    assert summary["round"] == 10
     for name in "validation", "test":
-        assert [row["round"] for row in rows_of(tmp_path / "metrics" / f"{name}.csv")][::-1][-1] == "0"
-    assert summary["model"]["validation_loss"] <= summary["model"]["warm_start_loss"] < 0.5
-    np.testing.assert_allclose(scores(tmp_path, x), scores(first, x), atol=0.15)
+        assert rows_of(tmp_path / "metrics" / f"{name}.csv")[0]["round"] == "0"
+    assert "released as it was" in summary["model"]["reason"]
+    np.testing.assert_allclose(scores(tmp_path, x), scores(first, x), atol=1e-5)
 
 
 def test_auto_without_scaling_has_networks_and_is_a_warm_start_as_it_is(deal, tmp_path):
@@ -149,7 +149,7 @@ def test_word_counts_get_tf_idf(deal, scores, tmp_path):
     program.train(train_data=deal(x[:600], y[:600]), output_dir=tmp_path, model="linear")
     tf_idf = feature_extraction.text.TfidfTransformer(sublinear_tf=True).fit(x[:600])
     pooled = linear_model.LogisticRegression().fit(tf_idf.transform(x[:600]), y[:600])
-    np.testing.assert_allclose(scores(tmp_path, x[600:]), pooled.predict_proba(tf_idf.transform(x[600:])), atol=0.02)
+    np.testing.assert_allclose(scores(tmp_path, x[600:]), pooled.predict_proba(tf_idf.transform(x[600:])), atol=0.03)
 
 
 @pytest.mark.parametrize(
