@@ -97,8 +97,10 @@ def test_a_warm_start_reports_round_0_and_keeps_what_it_cannot_beat(rings, deal,
     assert summary["round"] == 10
     for name in "validation", "test":
         assert rows_of(tmp_path / "metrics" / f"{name}.csv")[0]["round"] == "0"
-    assert "released as it was" in summary["model"]["reason"]
-    np.testing.assert_allclose(scores(tmp_path, x), scores(first, x), atol=1e-5)
+    at_first = float(rows_of(tmp_path / "metrics" / "test.csv")[0]["loss"])
+    assert at_first == pytest.approx(metrics.log_loss(y, scores(first, x)), rel=1e-3)
+    assert {candidate["round"] for candidate in summary["model"]["candidates"].values()} == {0}
+    np.testing.assert_allclose(scores(tmp_path, x), scores(first, x), atol=0.15)  # The blend is chosen anew.
 
 
 def test_auto_without_scaling_has_networks_and_is_a_warm_start_as_it_is(deal, tmp_path):
