@@ -71,6 +71,8 @@ def write_job(folder: pathlib.Path) -> list[str]:
         "train_data": folder / "train",
         "test_data": folder / "test",
         "output_dir": folder / "output",
+        "model": "linear",
+        "validation_fraction": 0.2,
         "total_rounds": 45,
         "clients_per_round": 4,
         "checkpoint_every_k_rounds": 6,

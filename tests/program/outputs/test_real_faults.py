@@ -16,7 +16,8 @@ ROOT = pathlib.Path(__file__).parents[3]
 
 @pytest.fixture
 def command(tmp_path):
-    return [sys.executable, "-m", "program.main", *soak.write_job(tmp_path), "--release_every_n_rounds=0"]
+    small = ["--release_every_n_rounds=0", "--validation_fraction=0"]
+    return [sys.executable, "-m", "program.main", *soak.write_job(tmp_path), *small]
 
 
 def run(words):
