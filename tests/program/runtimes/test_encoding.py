@@ -5,6 +5,7 @@ import fractions
 import itertools
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow_federated as tff
@@ -93,3 +94,8 @@ def test_any_three_of_five_shares_give_the_secret_and_two_do_not():
         assert masks.combine({place: shares[place] for place in places}) == secret
         with pytest.raises(ValueError, match="do not belong together"):
             masks.combine({place: shares[place] for place in places[:2]})
+
+
+def test_bfloat16_comes_back_as_bfloat16():
+    found, _ = total(tff.TensorType(ml_dtypes.bfloat16, [2]), [np.array([1.5, -3], ml_dtypes.bfloat16)] * 3)
+    assert (found.dtype, found.tolist()) == (ml_dtypes.bfloat16, [4.5, -9])
