@@ -95,3 +95,11 @@ def test_a_run_ends_with_a_model_where_every_site_is_too_small_to_validate(sites
     assert summary["model"]["validation_rows"] == 0 and summary["test"]["accuracy"] > 0.7
     for site in sites.values():
         assert {line["decision"] for line in site.log() if line["step"] == "validation"} == {"refused"}
+
+
+def test_a_private_run_goes_through_secure_aggregation(sites, train):
+    flags = {"dp_epsilon": 50, "dp_delta": 1e-3, "allow_few_clients": True, "labels": "0,1", "num_features": 4}
+    summary = train("private", total_rounds=2, **flags)
+    assert 0 < summary["privacy"]["epsilon"] <= 50 and summary["test"]["rows"] == sum(ROWS.values())
+    assert summary["secure_aggregation"] is True
+    assert {line["sites"] for line in sites["west"].log() if line["rows"] is not None} == {3}
