@@ -25,13 +25,14 @@ _NARROW, _RARE = 256, 0.02  # Wider data stays sparse if columns that so few row
 _MOST_COLUMNS, _MOST_BINS = 128, 24
 _SIGNAL_A_BIN = 6  # In standard deviations of the noise.
 _PRECISE = 16  # The signal, likewise, in a column's frequency.
+_COVERED = 0.6  # The share of a column's values that must show in its octaves, likewise.
 _REFINING_SHARES = (1 / 3, 1 / 2, 1)
 
 
 async def find_columns(queries: Queries, width: int, only_if_precise: bool = False) -> columns_lib.ColumnSummary | None:
     """Spends all that is left. None, after the first query, if the noise hides even the number of rows.
 
-    With `only_if_precise` it is None too unless most columns with amounts have the signal for their quantiles.
+    With `only_if_precise` it is None too, with budget left, unless most columns of amounts have enough signal.
     The frequencies are out of `queries.units`, as if each unit were one row.
     """
     found, deviation = await queries.noised(count_held, [width], 2 * width + 1, 0.2)
@@ -51,7 +52,10 @@ async def find_columns(queries: Queries, width: int, only_if_precise: bool = Fal
     if only_if_precise and np.median(others[numeric] if len(numeric) else 0) < _PRECISE * deviation:
         return None
     size = np.where((ones > 0) & (others == 0), 1, await _typical_size(queries, numeric))
-    common, quantiles = await _quantiles(queries, numeric)
+    expected = queries.units * shares[numeric] / math.sqrt(max(shares[numeric].sum(), 1))
+    common, quantiles = await _quantiles(queries, numeric, _COVERED * expected * only_if_precise)
+    if only_if_precise and not len(common):
+        return None
     size[common] = np.exp(np.log(np.abs(quantiles).clip(1e-30)).mean(axis=1))
     return columns_lib.ColumnSummary(frequency, size, False, common, quantiles)
 
@@ -62,12 +66,18 @@ async def _typical_size(queries: Queries, left_out: np.ndarray) -> float:
     return math.exp2(np.average(np.log2(_POWERS), weights=found)) if found.any() else 1.0
 
 
-async def _quantiles(queries: Queries, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those of `columns` that have enough signal, and their quantiles."""
+async def _quantiles(queries: Queries, columns: np.ndarray, least: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Those of `columns` that have enough signal, and their quantiles.
+
+    It gives none, and spends no more, if most columns' octaves show less than their `least` mass. Quantiles of the
+    part that stands out would be worse than none.
+    """
     if not len(columns):
         return columns, np.zeros((0, len(columns_lib.LEVELS)))
     found, deviation = await _bins(queries, columns, [_OCTAVE_EDGES] * len(columns), 0.4)
     masses = [gaussian.above_threshold(each, deviation, len(columns) * len(each)) for each in found]
+    if np.median([mass.sum() for mass in masses] - least) < 0:
+        return columns[:0], np.zeros((0, len(columns_lib.LEVELS)))
     known = {column: (_OCTAVE_EDGES, mass) for column, mass in zip(columns, masses, strict=True) if mass.any()}
     for share in _REFINING_SHARES:
         signal = {column: mass.sum() / deviation / _SIGNAL_A_BIN for column, (_, mass) in known.items()}
