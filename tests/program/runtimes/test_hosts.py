@@ -5,6 +5,7 @@ North listens. The other two are behind firewalls that drop every inbound connec
 
 import contextlib
 import csv
+import itertools
 import json
 import pickle
 import shutil
@@ -141,7 +142,7 @@ def paused_run(command):
 
 
 def test_three_sites_through_refusals_a_freeze_a_kill_and_a_resume(
-    tmp_path, hosts, deal_clients, certificates, start_worker, all_end
+    tmp_path, hosts, deal_clients, certificates, start_worker, all_end, as_svmlight
 ):
     coordinator, sites = hosts
     data = deal_clients(tmp_path / "data", fewest_rows=10)
@@ -173,12 +174,13 @@ def test_three_sites_through_refusals_a_freeze_a_kill_and_a_resume(
     }
     # An empty file system covers all the data, for the coordinator alone.
     blind = [*coordinator, "unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', data]
-    command = [
-        *(*blind, sys.executable, "-m", "program.main", *(f"--{name}={value}" for name, value in job.items())),
-        *(f"--train_data={FOLDER}", f"--test_data={FOLDER}", "--runtime=remote", f"--output_dir={tmp_path}/remote"),
+    remote = [
+        *(*blind, sys.executable, "-m", "program.main", "--runtime=remote"),
         *("--workers=north=10.0.0.2:7443,south [2],west", "--listen=0.0.0.0:7443"),
         *(f"--tls_dir={certificates}/coordinator", "--max_worker_retries=1"),
     ]
+    command = [*remote, *(f"--{name}={value}" for name, value in job.items())]
+    command += [f"--train_data={FOLDER}", f"--test_data={FOLDER}", f"--output_dir={tmp_path}/remote"]
     assert subprocess.check_output([*blind, "ls", data]) == b""
 
     with paused_run(command) as (await_line, go_on, run):
@@ -214,6 +216,20 @@ def test_three_sites_through_refusals_a_freeze_a_kill_and_a_resume(
     for output in (tmp_path / "remote", tmp_path / "moved"):
         np.testing.assert_allclose(weights_in(output), expected, rtol=0, atol=1e-5)
         assert json.loads((output / "summary.json").read_text())["test"] == pytest.approx(scores, abs=1e-4)
+
+    for number, (site, part) in enumerate(itertools.product(sites, ("curved", "unseen"))):
+        x = np.random.default_rng(number).normal(size=(800, 3)).round(3)
+        for folder in (data / site / part, data / part):
+            folder.mkdir(exist_ok=True)
+            (folder / f"{site}.svm").write_text(as_svmlight(x, (x[:, 0] + x[:, 1] * x[:, 2] > 0) * 1))
+    auto = ["--train_data=curved", "--test_data=unseen", "--total_rounds=60", f"--output_dir={tmp_path}/auto"]
+    subprocess.run([*remote, *auto], cwd=ROOT, check=True, timeout=600)
+    found = json.loads((tmp_path / "auto/summary.json").read_text())
+    pooled = program.train(
+        train_data=data / "curved", test_data=data / "unseen", total_rounds=60, output_dir=tmp_path / "auto here"
+    )
+    assert found["secure_aggregation"] and "network" in found["model"]["candidates"]
+    assert 0.9 < found["test"]["accuracy"] == pytest.approx(pooled["test"]["accuracy"], abs=0.005)
 
     with paused_run([*command, "--min_sites=2", f"--output_dir={tmp_path}/fewer"]) as (await_line, go_on, run):
         await_line("paused")
