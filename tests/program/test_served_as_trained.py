@@ -87,7 +87,8 @@ def run(tmp_path_factory, pytestconfig):
     }
     flags = [f"--{flag}={folder / path}" for flag, path in paths.items()]
     # Few rounds, so that the scores are still far from 0 and 1 and a difference between them would show.
-    python("-m", "program.main", *flags, "--total_rounds=12", cwd=pytestconfig.rootpath)
+    training = "--total_rounds=12", "--model=linear", "--feature_scaling=max_abs", "--client_epochs=1"
+    python("-m", "program.main", *flags, *training, cwd=pytestconfig.rootpath)
     (folder / "functions.py").unlink()
     (folder / "config.yaml").unlink()
     return folder, test_rows, json.loads((folder / "out" / "summary.json").read_text())["test"]
