@@ -14,7 +14,7 @@ def test_the_ranking_example_learns_from_the_query_text(tmp_path, pytestconfig):
     assert done.returncode == 0, done.stderr
 
     rows = list(csv.DictReader((tmp_path / "scores.csv").read_text().splitlines()))
-    assert list(rows[0]) == ["line", "prediction", "score", "qid", "query_text", "product"]
+    assert list(rows[0]) == ["line", "prediction", "score", "qid", "query_text", "product", "rank"]
     relevance = np.float64([line.split()[0] for line in (tmp_path / "test.svm").read_text().splitlines()])
     scores = np.float64([row["score"] for row in rows])
     ndcg = metrics.ndcg_score(2 ** relevance.reshape(-1, 8) - 1, scores.reshape(-1, 8), k=10)
