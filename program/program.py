@@ -106,7 +106,9 @@ async def _train(
 
     # The release managers.
     reviewer = findings.Reviewer(built, all_clients, test_data_source, outputs.compare_alone, folder.stop_request.poll)
-    model_output_manager = releases.ModelManager(folder.model, folder.periodic_models, reviewer.export)
+    model_output_manager = releases.ModelManager(
+        folder.model, folder.periodic_models, reviewer.export, reviewer.export_without_sites
+    )
     result_manager = managers.ResultManager(
         folder,
         review=reviewer.review,

@@ -74,17 +74,20 @@ class ModelManager(tff.program.ReleaseManager[Any, str]):
       final_dir: The folder for the key "final".
       periodic_dir: Any other key becomes a folder in this one.
       export: `(empty folder, weights)`, which writes the model. It may be async.
+      export_unfinished: Takes its place when a site has failed, if `export` needs the sites.
     """
 
     final_dir: pathlib.Path = attrs.field(converter=pathlib.Path)
     periodic_dir: pathlib.Path = attrs.field(converter=pathlib.Path)
     export: Export
+    export_unfinished: Export | None = None
 
     async def release(self, value: Any, key: str) -> None:
+        export = (key == training.UNFINISHED_MODEL_KEY and self.export_unfinished) or self.export
         target = self.final_dir if key == training.FINAL_MODEL_KEY else self.periodic_dir / key
         durable.make_folder(target.parent)
         with durable.updating_folder(target) as folder:
-            if inspect.isawaitable(pending := self.export(folder, await materialize(value))):
+            if inspect.isawaitable(pending := export(folder, await materialize(value))):
                 await pending
 
 

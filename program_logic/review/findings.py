@@ -69,6 +69,10 @@ class Reviewer:
         """Writes the model, with its threshold."""
         serving.export_model(directory, (await self.built.with_threshold(weights, self.train)).model, weights)
 
+    def export_without_sites(self, directory: os.PathLike, weights: Weights) -> None:
+        """`export`, with the usual threshold in place of one that the clients' rows would choose."""
+        serving.export_model(directory, self.built.model, weights)
+
     async def review(self, result: training.TrainingResult) -> Findings:
         """The findings on the final weights: on the test clients, or else on the validation rows."""
         built, weights = await self.built.with_threshold(result.weights, self.train), result.weights

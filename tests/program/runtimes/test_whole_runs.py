@@ -103,3 +103,12 @@ def test_a_private_run_goes_through_secure_aggregation(sites, train):
     assert 0 < summary["privacy"]["epsilon"] <= 50 and summary["test"]["rows"] == sum(ROWS.values())
     assert summary["secure_aggregation"] is True
     assert {line["sites"] for line in sites["west"].log() if line["rows"] is not None} == {3}
+
+
+def test_an_unfinished_model_is_released_though_its_threshold_needs_the_lost_site(tmp_path, sites, train, monkeypatch):
+    (tmp_path / "rule.py").write_text("import builtins\ndef rule(output): builtins.after_round(output.state.rounds)\n")
+    monkeypatch.setattr("builtins.after_round", lambda done: done == 2 and sites["west"].stop(), raising=False)
+    flags = {"model": "linear", "decision_threshold": "f1", "max_worker_retries": 0}
+    with pytest.raises(SiteError, match="west"):
+        train("run", **flags, should_discard_round=f"{tmp_path}/rule.py:rule")
+    assert weights_in(tmp_path / "run/models/unfinished").any()
