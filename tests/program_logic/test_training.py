@@ -88,7 +88,7 @@ def test_each_output_keeps_its_own_period_and_the_last_round_gets_all(train, tmp
         result_manager=results,
     )
     totals = np.cumsum([0, *cohort_sums(7)])
-    assert result == (7, totals[7], {"score": -totals[7]}) == results.values()[7]
+    assert result == (7, totals[7], {"score": -totals[7]}, None) == results.values()[7]
     assert models.values() == {"round_5": totals[5], "final": totals[7]}
     assert tests.values() == {number: {"score": -totals[number]} for number in (2, 4, 6, 7)}
     assert [row["loss"] for row in metrics.values().values()] == cohort_sums(7)
@@ -131,7 +131,7 @@ def test_stop_training_finishes_at_the_last_completed_round_every_time(train, tm
         with pytest.raises(training.StopTraining, match="budget"):
             train(9, begin_attempt=begin_attempt, evaluate=negate, result_manager=results)
         total = sum(cohort_sums(4))
-        assert results.values() == {4: (4, total, {"score": -total})}
+        assert results.values() == {4: (4, total, {"score": -total}, None)}
         assert saved_rounds(tmp_path) == [0, 4]
 
 

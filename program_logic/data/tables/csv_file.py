@@ -91,8 +91,8 @@ def read_header(stream: BinaryIO, wanted: Sequence[str]) -> tuple[Header, Binary
     The header is the row with most of the `wanted` names. If none is wanted, it is the first that is about full.
     """
     opening = stream.read(_OPENING_BYTES)
-    if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        stream = io.BufferedReader(_FromUtf16(io.BufferedReader(_Prefixed(opening, stream))))
+    if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Excel's "Unicode Text", and PowerShell.
+        stream = codecs.EncodedFile(io.BufferedReader(_Prefixed(opening, stream)), "utf-8", "utf-16", "replace")
         opening = stream.read(_OPENING_BYTES)
     lines = opening.splitlines(keepends=True)[: 4 * (_TITLE_ROWS + _SAMPLE_ROWS)]
     if b"\0" in opening[:16]:
@@ -313,23 +313,9 @@ class _Prefixed(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._opening.read(len(buffer)) or self._rest.read(len(buffer))
+        if not (data := self._opening.read(len(buffer))):
+            self._opening = io.BytesIO(self._rest.read(len(buffer)))  # A recoded stream gives more than is asked.
+            data = self._opening.read(len(buffer))
         self.unusual |= b'"' in data or not data.isascii()
         buffer[: len(data)] = data
         return len(data)
-
-
-class _FromUtf16(io.RawIOBase):
-    """UTF-16 text as UTF-8. Excel's "Unicode Text" and Windows PowerShell write it."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._text, self._ready = io.TextIOWrapper(stream, "utf-16", "replace", newline=""), io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if count := self._ready.readinto(buffer):
-            return count
-        self._ready = io.BytesIO(self._text.read(_OPENING_BYTES).encode())
-        return self._ready.readinto(buffer)
