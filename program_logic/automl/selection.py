@@ -82,6 +82,8 @@ class Validator:
         )
         if count == 1:
             state = state._replace(loss=state.losses[0])
+        elif rows and round_number == 0:  # A warm start, which is reported as it came.
+            state = state._replace(loss=state.start_loss)
         elif rows:
             state = await self._reblend(state)
         if not rows or state.last_gain[1] - state.loss > max(_LEAST_GAIN * state.loss, _LEAST_STEP):
