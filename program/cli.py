@@ -39,6 +39,10 @@ def run(options: type[T], command: Callable[[T], None], usage: str) -> NoReturn:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
     finally:
+        if tff := sys.modules.get(
+            "tensorflow_federated"
+        ):  # Its default context prints an error if it lives to the end.
+            tff.test.set_no_default_context()
         gc.freeze()
     sys.exit(0)
 

@@ -19,6 +19,8 @@ def run_page(shown_commands, tmp_path, as_svmlight):
     (tmp_path / "all.csv").write_text("Age,Dose,Outcome\n" + "".join(table))
     (tmp_path / "new.csv").write_text("Age,Dose\n0,2\n0,-2\n")
     (tmp_path / "DATA").mkdir()
+    (tmp_path / "HELD_OUT").mkdir()
+    (tmp_path / "HELD_OUT" / "test.svm").write_text("".join(lines[:100]))
     (tmp_path / "sample").symlink_to("DATA")
     for client in range(600):
         (tmp_path / "DATA" / f"{client}.svm").write_text("".join(lines[client::600]))

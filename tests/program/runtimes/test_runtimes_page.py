@@ -77,5 +77,5 @@ def test_the_operators_page_leads_to_a_running_site(shown_commands, start, port,
     with remote.remote_workers({"north": None}, "authority/coordinator", listen=port) as runtime:
         assert len(runtime.list_clients("train")) == 1
     assert json.loads(subprocess.check_output(audit))["lines"] == 2
-    assert all(f"| `{rule}` |" in page for rule in Policy.__annotations__)
+    assert all(re.search(rf"(?m)^\| [^|]*`{rule}`", page) for rule in Policy.__annotations__)
     assert load_policy("etc/fedlight/policy.yaml").min_rows == 20
