@@ -63,6 +63,8 @@ def configure_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # oneDNN speeds up none of our ops, and its allocator holds on to memory.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    # Sites already run on every core, and splitting their small matrix products costs more than it gains.
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 

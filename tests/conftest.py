@@ -6,7 +6,7 @@ import sys
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tests already run on every core.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # As in the commands.
 
 
 @pytest.fixture(scope="session")
