@@ -138,7 +138,8 @@ def build_losses(
         # An empty span comes first, and gives the loss as it is.
         count = tf.reduce_sum(tf.cast(spans[:, 1] > 0, tf.int32))
         edits = tuple(tf.pad(part[:count], [[1, 0], [0, 0]]) for part in (spans, columns, values))
-        losses = tf.map_fn(lambda edit: loss(*edit), edits, fn_output_signature=tf.float64, parallel_iterations=1)
+        each = tf.autograph.experimental.do_not_convert(lambda edit: loss(*edit))  # Converting takes a second.
+        losses = tf.map_fn(each, edits, fn_output_signature=tf.float64, parallel_iterations=1)
         neutralised = tf.pad(losses[1:, 0], [[0, MOST_FEATURES - count]])
         return {"loss": tf.reshape(losses[0], [2]), "neutralised": tf.reshape(neutralised, [MOST_FEATURES])}
 

@@ -1,8 +1,6 @@
 """The one federated computation of the first pass: sparse histograms, summed over every client."""
 
-import base64
 import functools
-import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -92,7 +90,7 @@ def trace_histograms(loader: clients.ClientLoader, count: CountFn, noisy: bool =
             (keys, sums), size = found["bounded"], tf.size(noise, tf.int64)
             exact = tf.math.unsorted_segment_sum(sums, tf.where(keys < size, keys, tf.constant(-1, tf.int64)), size)
             found = {"bounded": Histogram(tf.range(size), tf.cast(tf.cast(exact + noise, tf.float32), tf.float64))}
-        return tf.nest.map_structure(lambda leaf: tf.compat.v1.placeholder_with_default(_to_ascii(leaf), [None]), found)
+        return tf.nest.map_structure(lambda leaf: tf.compat.v1.placeholder_with_default(leaf, [None]), found)
 
     result = at_site.type_signature.result
 
@@ -136,27 +134,12 @@ async def sum_histograms(
     computation = count if isinstance(count, tff.Computation) else build_histograms(loader, count)
     parts: list[Histograms] = []
     for group in source.everyone():
-        found = await materialize(computation(np.asarray(argument, np.float64), group))
-        parts.append({name: Histogram(_from_ascii(keys), sums) for name, (keys, sums) in found.items()})
+        parts.append(await materialize(computation(np.asarray(argument, np.float64), group)))
         sizes = [sum(len(keys) for keys, _ in part.values()) for part in parts]
         # Adding up only when the rest has outgrown the first keeps both time and memory in proportion.
         if len(parts) > 256 or sum(sizes[1:]) > sizes[0] + 2**22:
             parts = [trim(_add(parts))]
     return trim(_add(parts))
-
-
-def _to_ascii(keys: tf.Tensor) -> tf.Tensor:
-    """TFF's own contexts can return only ASCII strings, so any other key goes as a DEL character and its base64."""
-    if keys.dtype != tf.string:
-        return keys
-    return tf.where(tf.strings.regex_full_match(keys, "[ -~]*"), keys, "\x7f" + tf.io.encode_base64(keys, pad=True))
-
-
-def _from_ascii(keys: np.ndarray) -> np.ndarray:
-    if keys.dtype.kind not in "OSU":
-        return keys
-    texts = map(os.fsencode, keys)
-    return np.array([base64.urlsafe_b64decode(key[1:]) if key[:1] == b"\x7f" else key for key in texts], object)
 
 
 def _add(parts: list[Histograms]) -> Histograms:

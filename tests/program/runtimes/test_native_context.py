@@ -36,7 +36,9 @@ def native_context(address):
 
 
 def test_the_first_pass_training_and_evaluation(tmp_path, deal_clients, bubblewrap, build_process):
-    source, loader = SvmlightDataSource(deal_clients(tmp_path) / "all"), ClientLoader()
+    for number, path in enumerate(sorted((deal_clients(tmp_path) / "all").iterdir())):
+        path.rename(path.with_name(f"{number}.svm"))  # TFF's own contexts take only ASCII strings.
+    source, loader = SvmlightDataSource(tmp_path / "all"), ClientLoader()
     process = build_process(StockAveraging(tff.learning.robust_aggregator()))
 
     async def job(checkpoints):
