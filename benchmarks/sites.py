@@ -116,7 +116,7 @@ def _secure(setting: script.Setting, name: str, count: int) -> Iterator[script.R
 
 
 def _accuracy(setting: script.Setting, name: str) -> Iterator[script.Row]:
-    """The default recipe, which is the harder case: Adam scales up the small coordinates and their rounding."""
+    """Default flags, which are the harder case: Adam scales up the small coordinates and their rounding."""
     for dtype in ("float32", "bfloat16"):
         yield name, dtype, *_scores(measure.train(**setting.job(name, 200, update_dtype=dtype)))
 
@@ -140,7 +140,7 @@ def main() -> None:
         (row for count in setting.secure_sites for name in setting.only for row in _secure(setting, name, count)),
     )
     script.print_table(
-        ("Workload, default recipe, embedded", "Updates", "Accuracy", "Loss"),
+        ("Workload, default flags, embedded", "Updates", "Accuracy", "Loss"),
         (row for name in setting.only for row in _accuracy(setting, name)),
     )
 
