@@ -39,9 +39,8 @@ def run(options: type[T], command: Callable[[T], None], usage: str) -> NoReturn:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
     finally:
-        if tff := sys.modules.get(
-            "tensorflow_federated"
-        ):  # Its default context prints an error if it lives to the end.
+        # TFF's default context prints an error if it lives to the end.
+        if tff := sys.modules.get("tensorflow_federated"):
             tff.test.set_no_default_context()
         gc.freeze()
     sys.exit(0)

@@ -20,9 +20,6 @@ from program_logic.data.population.listing import list_clients
 from program_logic.data.source import SvmlightDataSource
 from program_logic.errors import DataError
 
-SITES = ("north", "south [2]", "west")
-FOLDER = "train [1]"
-
 
 def cohorts(clients, sites, rounds=4, size=4):
     iterator = SvmlightDataSource(clients, seed=1, sites=sites).iterator()
