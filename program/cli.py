@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 from absl import flags as absl_flags
 
-from program import flags, settings
+from program import deferred_imports, flags, settings
 from program_logic import errors
 from program_logic.options import fields
 
@@ -29,8 +29,6 @@ def run(options: type[T], command: Callable[[T], None], usage: str) -> NoReturn:
         print(usage.strip(), *(_describe(flag_values[name]) for name in flag_values), sep="\n\n")
         sys.exit(0)
     _quieten(options)
-    # Importing and tracing make a million objects that live to the end, and each collection would visit them all.
-    gc.set_threshold(200_000, 20, 100)
     try:
         command(flags.parse(options, sys.argv[1:]))
     except (errors.UserError, OSError) as error:
@@ -67,8 +65,16 @@ def configure_tensorflow() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
-def _quieten(options: type) -> None:
+def start_quickly() -> None:
+    """For a process of fedlight's own, before it imports TensorFlow."""
     configure_tensorflow()
+    deferred_imports.install()
+    # Importing and tracing make a million objects that live to the end, and each collection would visit them all.
+    gc.set_threshold(200_000, 20, 100)
+
+
+def _quieten(options: type) -> None:
+    start_quickly()
     warnings.simplefilter("ignore")
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)

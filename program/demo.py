@@ -1,5 +1,8 @@
 """The demo's clients: scikit-learn's bundled handwritten digits (UCI's optdigits), written as svmlight files."""
 
+import csv
+import gzip
+import importlib.metadata
 import pathlib
 
 from program.outputs import durable
@@ -10,13 +13,13 @@ _TRAIN_CLIENTS, _TEST_CLIENTS = 20, 5
 def write_digits(folder: pathlib.Path) -> tuple[str, str]:
     """The folders of the training and the test clients. Every fifth digit is for testing."""
     if not folder.exists():
-        from sklearn import datasets
-
-        images, digits = datasets.load_digits(return_X_y=True)
-        lines = [
-            " ".join([str(digit), *(f"{index}:{value:g}" for index, value in enumerate(image, 1) if value)]) + "\n"
-            for image, digit in zip(images.tolist(), digits, strict=True)
-        ]
+        # Importing scikit-learn, for its `load_digits`, would take a second.
+        source = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+        with gzip.open(str(source), "rt") as rows:
+            lines = [
+                " ".join([digit, *(f"{index}:{value}" for index, value in enumerate(image, 1) if value != "0")]) + "\n"
+                for *image, digit in csv.reader(rows)
+            ]
         train = [line for number, line in enumerate(lines) if number % 5 != 4]
         with durable.replacing_folder(folder) as new, durable.writing(folder):
             for name, part, count in ("train", train, _TRAIN_CLIENTS), ("test", lines[4::5], _TEST_CLIENTS):

@@ -82,7 +82,7 @@ def _work(options: Options) -> None:
     credentials, rules, log_path = _credentials(options), policy.PolicyFile(options.policy), _audit_log(options)
     allocator.reuse_large_buffers()
     with relay.serving_in_background(confinement) as engines:
-        _serve_until_stopped(options, session.Site(data_dir, rules, log_path, engines, credentials))
+        _serve_until_stopped(options, session.Site(data_dir, rules, log_path, engines, confinement, credentials))
 
 
 def _serve_until_stopped(options: Options, site: session.Site) -> None:

@@ -1,5 +1,7 @@
 """The training loop: rounds, evaluations, checkpoints and releases."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import logging
@@ -59,7 +61,7 @@ async def train_model(
     model_output_manager: tff.program.ReleaseManager,
     release_every_n_rounds: int = 0,
     train_metrics_manager: tff.program.ReleaseManager | None = None,
-    validator: "Validator | None" = None,
+    validator: Validator | None = None,
     validation_metrics_manager: tff.program.ReleaseManager | None = None,
     evaluate: Evaluate | None = None,
     evaluation_metrics_manager: tff.program.ReleaseManager | None = None,
@@ -191,7 +193,7 @@ class _Chooser:
     """
 
     process: tff.learning.templates.LearningProcess
-    validator: "Validator | None"
+    validator: Validator | None
     metrics_manager: tff.program.ReleaseManager | None
     selection: Any = ()
     _between: tuple[int, Any, Any] | None = None  # A round off that schedule, and what validating it gave.
@@ -231,7 +233,7 @@ class _Chooser:
         await self._release(metrics, round_number)
         return self.validator.describe(selection, round_number)
 
-    async def _validated(self, validator: "Validator", round_number: int) -> tuple[Any, Any]:
+    async def _validated(self, validator: Validator, round_number: int) -> tuple[Any, Any]:
         if validator.is_due(round_number):
             return self.selection, None
         if self._between is None or self._between[0] != round_number:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow_federated as tff
+from tensorflow_federated.proto.v0 import computation_pb2
 
 from program.runtimes import values
 from program.runtimes.in_process import allocator, graphs
@@ -91,7 +92,7 @@ class SiteContext(tff.program.FederatedContext):
         parameter, result = comp.type_signature.parameter, comp.type_signature.result
         if not tff.program.contains_only_server_placed_data(result):
             raise ValueError(f"A result must be unplaced or at the server, but its type is {result}.")
-        function = self._translate(comp.to_building_block(), {})
+        function = self._translate(tff.framework.serialize_computation(comp), {})
         take, give = (lambda *_: None) if parameter is None else values.importer(parameter), values.exporter(result)
 
         def run(argument: Any) -> Any:
@@ -108,37 +109,41 @@ class SiteContext(tff.program.FederatedContext):
     def _begin(self, parameter: tff.Type | None, argument: Value, place: Place) -> None:
         """Called as an invocation begins."""
 
-    def _translate(self, node: Any, scope: dict[str, int]) -> _Expression:
-        """Turns a syntax tree into closures, once. A function value is a callable of (argument, place)."""
-        if isinstance(node, tff.framework.Reference):
-            slot = scope[node.name]
-            return lambda bound, _: bound[slot]
-        if isinstance(node, tff.framework.Selection):
-            source, index = self._translate(node.source, scope), node.as_index()
-            return lambda bound, place: source(bound, place)[index]
-        if isinstance(node, tff.framework.Struct):
-            parts = [self._translate(part, scope) for part in node]
-            return lambda bound, place: tuple([part(bound, place) for part in parts])
-        if isinstance(node, tff.framework.Call):
-            function = self._translate(node.function, scope)
-            argument = (lambda *_: None) if node.argument is None else self._translate(node.argument, scope)
-            return lambda bound, place: function(bound, place)(argument(bound, place), place)
-        if isinstance(node, tff.framework.Lambda):
-            slot = next(self._slots)
-            body = self._translate(node.result, {**scope, node.parameter_name: slot})
-            # A copy, since a block goes on to add this function to `bound`. That cycle would keep a round's arrays.
-            return lambda bound, _: functools.partial(_apply, body, slot, dict(bound))
-        if isinstance(node, tff.framework.Block):
-            return self._translate_block(node, dict(scope))
+    def _translate(self, node: computation_pb2.Computation, scope: dict[str, int]) -> _Expression:
+        """Turns a syntax tree into closures, once. A function value is a callable of (argument, place).
+
+        It reads the proto, since TFF's building blocks take a second to make: they decode every node's type twice.
+        """
+        match node.WhichOneof("computation"):
+            case "reference":
+                slot = scope[node.reference.name]
+                return lambda bound, _: bound[slot]
+            case "selection":
+                source, index = self._translate(node.selection.source, scope), node.selection.index
+                return lambda bound, place: source(bound, place)[index]
+            case "struct":
+                parts = [self._translate(part.value, scope) for part in node.struct.element]
+                return lambda bound, place: tuple([part(bound, place) for part in parts])
+            case "call":
+                function, given = self._translate(node.call.function, scope), node.call.HasField("argument")
+                argument = self._translate(node.call.argument, scope) if given else lambda *_: None
+                return lambda bound, place: function(bound, place)(argument(bound, place), place)
+            case "lambda":
+                slot, inner = next(self._slots), getattr(node, "lambda")
+                body = self._translate(inner.result, {**scope, inner.parameter_name: slot})
+                # A copy, since a block goes on to add this function to `bound`. That cycle would keep a round's arrays.
+                return lambda bound, _: functools.partial(_apply, body, slot, dict(bound))
+            case "block":
+                return self._translate_block(node.block, dict(scope))
         constant = self._constant(node)
         return lambda *_: constant
 
-    def _translate_block(self, node: tff.framework.Block, scope: dict[str, int]) -> _Expression:
+    def _translate_block(self, block: computation_pb2.Block, scope: dict[str, int]) -> _Expression:
         steps = []
-        for name, local in node.locals:
-            steps.append((next(self._slots), self._translate(local, scope)))
-            scope[name] = steps[-1][0]
-        result = self._translate(node.result, scope)
+        for local in block.local:
+            steps.append((next(self._slots), self._translate(local.value, scope)))
+            scope[local.name] = steps[-1][0]
+        result = self._translate(block.result, scope)
 
         def run(bound: dict[int, Value], place: Place) -> Value:
             for slot, step in steps:
@@ -147,18 +152,22 @@ class SiteContext(tff.program.FederatedContext):
 
         return run
 
-    def _constant(self, node: Any) -> Value:
-        if isinstance(node, tff.framework.CompiledComputation):
-            # One object for equal computations, so that sites can keep what they know of each by its identity.
-            shared = self._compiled.setdefault(node.proto.SerializeToString(deterministic=True), node)
-            if not self.supports_xla and graphs.graph_of(shared).needs_xla:
-                raise errors.UserError("TFF's worker has no XLA. Build the process without `use_xla`.")
-            return lambda argument, place: place.site.call(shared, argument)
-        if isinstance(node, tff.framework.Literal):
-            return values.importer(node.type_signature)(node.value, set())
-        if isinstance(node, tff.framework.Intrinsic):
-            return self._intrinsic(node.uri, node.type_signature.parameter)
-        raise NotImplementedError(f"This runtime cannot run {type(node).__name__} nodes.")
+    def _constant(self, node: computation_pb2.Computation) -> Value:
+        match kind := node.WhichOneof("computation"):
+            case "tensorflow":
+                # One object for equal computations, so that sites can keep what they know of each by its identity.
+                if (key := node.SerializeToString(deterministic=True)) not in self._compiled:
+                    self._compiled[key] = tff.framework.CompiledComputation(node)
+                shared = self._compiled[key]
+                if not self.supports_xla and graphs.graph_of(shared).needs_xla:
+                    raise errors.UserError("TFF's worker has no XLA. Build the process without `use_xla`.")
+                return lambda argument, place: place.site.call(shared, argument)
+            case "literal":
+                literal = tff.framework.Literal.from_proto(node)
+                return values.importer(literal.type_signature)(literal.value, set())
+            case "intrinsic":
+                return self._intrinsic(node.intrinsic.uri, tff.types.deserialize_type(node.type.function.parameter))
+        raise NotImplementedError(f"This runtime cannot run {kind} nodes.")
 
     def _intrinsic(self, uri: str, parameter: tff.Type) -> Callable[[Value, Place], Value]:
         def at(client: int, place: Place) -> Place:

@@ -19,6 +19,7 @@ from program.runtimes.workers import links, messages, tls
 from program.runtimes.workers.messages import Message
 from program.site import approval, audit_log, policy
 from program.site.data_folder import DataFolder
+from program.site.engine.sandbox import Sandbox
 from program.site.policy import Policy, Refused
 from program.site.sums import masking
 from program_logic import errors
@@ -42,6 +43,7 @@ class Site:
       policy: The operator's rules.
       audit_log: Where each request is recorded.
       engines: From `relay.serving_in_background`.
+      sandbox: What starts those, and the engine that has XLA.
       credentials: None on a Unix socket.
     """
 
@@ -49,6 +51,7 @@ class Site:
     policy: policy.PolicyFile
     audit_log: Path
     engines: str
+    sandbox: Sandbox
     credentials: tls.Credentials | None = None
 
     @property
@@ -258,13 +261,18 @@ class Session:
                 cache_bytes, self._hello.get("on_changed_file", str), self._hello.get("since", int), rules.min_rows
             )
             self._computer = computing.Computer(
-                self._hello.get("site", str), self._site.engines, self._folder, files, self._site.ledger
+                self._hello.get("site", str),
+                self._site.engines,
+                self._site.sandbox,
+                self._folder,
+                files,
+                self._site.ledger,
             )
         return self._computer
 
     def _end_engine(self) -> None:
         if self._computer:
-            self._computer.engine.close()
+            self._computer.close()
 
 
 def _check(prepared: "computing.Prepared", rules: Policy) -> None:

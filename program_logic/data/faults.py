@@ -19,7 +19,7 @@ def no_fault() -> Fault:
     return Fault(tf.constant(0, tf.int64), tf.constant(""))
 
 
-def fault_where(bad: tf.Tensor, lines: tf.Tensor, cause: str | list[str]) -> Fault:
+def fault_where(bad: tf.Tensor, lines: tf.Tensor, cause: str | tf.Tensor | list[str]) -> Fault:
     """The fault of the first element that `bad` marks, if any.
 
     Args:
@@ -27,7 +27,7 @@ def fault_where(bad: tf.Tensor, lines: tf.Tensor, cause: str | list[str]) -> Fau
       lines: int64[n], the line of each element.
       cause: What is wrong, or a cause for each column of `bad`.
     """
-    causes = [cause] if isinstance(cause, str) else cause
+    causes = cause if isinstance(cause, list) else [cause]
     row, column = tf.unstack(tf.where(tf.reshape(bad, [-1, len(causes)]))[:1], num=2, axis=1)
     # Reducing one element or none gives that element, or the 0 and "" that mean no fault.
     return Fault(tf.reduce_sum(tf.gather(lines, row)), tf.strings.reduce_join(tf.gather(causes, column)))

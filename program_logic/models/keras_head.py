@@ -6,9 +6,9 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import keras.src
 import numpy as np
 import tensorflow as tf
-from keras.src import backend as keras_backend
 from tensorflow.python.eager import context as eager_context
 
 from program_logic import errors
@@ -78,7 +78,7 @@ def _build(head_fn: HeadFn, units: int, outputs: int, seed: int) -> "tf.keras.Mo
 def _seeded(seed: int) -> Iterator[None]:
     """Seeds the global generators that a user's function may draw from, and then puts them back as they were."""
     # Neither TensorFlow nor Keras has a public way to read or restore its generator.
-    context, keras_seeds = eager_context.context(), keras_backend._SEED_GENERATOR
+    context, keras_seeds = eager_context.context(), keras.src.backend._SEED_GENERATOR
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with (
         _replaced(context, "_seed", None),

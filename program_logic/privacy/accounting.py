@@ -1,5 +1,7 @@
 """What Gaussian mechanisms cost together, and how much noise a budget calls for, by `dp_accounting`."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Mapping
@@ -8,7 +10,6 @@ from typing import Any, NamedTuple
 import attrs
 import dp_accounting
 import numpy as np
-from dp_accounting.pld import privacy_loss_distribution
 
 from program_logic import errors
 
@@ -127,7 +128,7 @@ def _event(mechanism: Mechanism | Thresholded, count: int) -> dp_accounting.DpEv
 @functools.lru_cache(maxsize=64)
 def _epsilon(events: tuple[tuple[Mechanism, int], ...], delta: float, grid: float) -> float:
     """What `PLDAccountant` computes, but with each mechanism's PLD built once."""
-    total = privacy_loss_distribution.identity(grid)
+    total = dp_accounting.pld.privacy_loss_distribution.identity(grid)
     for mechanism, count in events:
         losses = _losses(mechanism, grid)
         total = total.compose(losses.self_compose(count) if count > 1 else losses)
@@ -135,7 +136,7 @@ def _epsilon(events: tuple[tuple[Mechanism, int], ...], delta: float, grid: floa
 
 
 @functools.lru_cache(maxsize=4)
-def _losses(mechanism: Mechanism, grid: float) -> privacy_loss_distribution.PrivacyLossDistribution:
-    return privacy_loss_distribution.from_gaussian_mechanism(
+def _losses(mechanism: Mechanism, grid: float) -> dp_accounting.pld.privacy_loss_distribution.PrivacyLossDistribution:
+    return dp_accounting.pld.privacy_loss_distribution.from_gaussian_mechanism(
         mechanism.noise_multiplier, sampling_prob=mechanism.sampling_rate, value_discretization_interval=grid
     )

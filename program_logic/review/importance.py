@@ -12,7 +12,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from program_logic.computations import clients, evaluation, fed_avg, steps
-from program_logic.data import site_rows
+from program_logic.data import segments, site_rows
 from program_logic.data.source import SvmlightDataSource
 from program_logic.models.metrics import scores
 from program_logic.models.model import Model, Weights
@@ -117,21 +117,20 @@ def build_losses(
 
     def sums(rows: site_rows.SiteRows, weights: Weights, spans: Any, columns: Any, values: Any) -> dict[str, Any]:
         def loss(span: tf.Tensor, set_columns: tf.Tensor, set_values: tf.Tensor) -> tf.Tensor:
-            set_columns, set_values = (
-                tf.boolean_mask(p, tf.not_equal(set_values, 0)) for p in (set_columns, set_values)
-            )
+            used = segments.positions(tf.not_equal(set_values, 0))
+            set_columns, set_values = tf.gather(set_columns, used), tf.gather(set_values, used)
 
             def logits(_: Weights, count: tf.Tensor, owners: tf.Tensor, at: tf.Tensor, given: tf.Tensor) -> tf.Tensor:
-                kept = tf.not_equal(given, 0) & ((at < span[0]) | (at >= span[1]))
-                old = (tf.boolean_mask(part, kept) for part in (tf.broadcast_to(owners, tf.shape(at)), at, given))
+                first, stop = tf.unstack(span)
+                kept = tf.where(tf.not_equal(given, 0) & ((at < first) | (at >= stop)))
+                old = (tf.gather_nd(part, kept) for part in (tf.broadcast_to(owners, tf.shape(at)), at, given))
                 new = (
-                    tf.repeat(tf.range(count), tf.size(set_columns)),
+                    segments.owners(tf.fill([count], tf.size(used))),
                     tf.tile(set_columns, [count]),
                     tf.tile(set_values, [count]),
                 )
-                return model.logits(
-                    weights, count, *(tf.concat(pair, 0)[:, None] for pair in zip(old, new, strict=True))
-                )
+                entries = (tf.expand_dims(tf.concat(pair, 0), 1) for pair in zip(old, new, strict=True))
+                return model.logits(weights, count, *entries)
 
             return scores.loss_sums(model.task, evaluation.scored(model, weights, rows, logits))
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow_federated as tff
+from google.protobuf import message
 
 
 class Traffic(NamedTuple):
@@ -18,20 +19,24 @@ class Traffic(NamedTuple):
 def traffic_of(computation: tff.Computation) -> Traffic:
     """What one call broadcasts to a site, and what that site adds to the aggregations."""
     to_site = from_site = 0
-    for intrinsic in _intrinsics(computation.to_building_block()):
-        operand = intrinsic.type_signature.parameter
-        if intrinsic.uri == "federated_broadcast":
-            to_site += _bytes(operand)
-        elif intrinsic.uri.endswith(("sum", "sum_bitwidth", "mean", "aggregate")):
-            from_site += _bytes(operand if isinstance(operand, tff.FederatedType) else operand[0])
+    for node in _intrinsics(tff.framework.serialize_computation(computation)):
+        operand = node.type.function.parameter
+        if node.intrinsic.uri == "federated_broadcast":
+            to_site += _bytes(tff.types.deserialize_type(operand))
+        elif node.intrinsic.uri.endswith(("sum", "sum_bitwidth", "mean", "aggregate")):
+            addend = operand.struct.element[0].value if operand.HasField("struct") else operand
+            from_site += _bytes(tff.types.deserialize_type(addend))
     return Traffic(to_site, from_site)
 
 
-def _intrinsics(node: Any) -> Iterator[tff.framework.Intrinsic]:
-    if isinstance(node, tff.framework.Intrinsic):
-        yield node
-    for child in node.children():
-        yield from _intrinsics(child)
+def _intrinsics(part: message.Message) -> Iterator[Any]:
+    """The intrinsics in any part of a computation's proto."""
+    for field, value in part.ListFields():
+        if field.name == "intrinsic":
+            yield part
+        elif field.message_type and field.name not in ("type", "tensorflow"):
+            for child in [value] if isinstance(value, message.Message) else value:
+                yield from _intrinsics(child)
 
 
 def _bytes(type_spec: tff.Type) -> int:

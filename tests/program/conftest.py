@@ -112,7 +112,9 @@ class Served:
         confinement = _Unchecked({str(self.data_dir): str(self.data_dir)}, str(self.data_dir))
         engines = stack.enter_context(relay.serving_in_background(confinement))
         rules = policy.PolicyFile(str(self.state / "policy.yaml"))
-        site = session.Site(str(self.data_dir), rules, self.state / "audit.jsonl", engines, self.credentials)
+        site = session.Site(
+            str(self.data_dir), rules, self.state / "audit.jsonl", engines, confinement, self.credentials
+        )
         if self.connect:
             stack.enter_context(service.dialling(site, self.connect))
         else:

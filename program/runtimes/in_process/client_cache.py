@@ -82,7 +82,7 @@ class ClientBuffer:
         length = _FIRST_LENGTH if is_long else _FIRST_CLIENTS
         while length < needed:
             length *= 4
-        self._arrays[field] = (_untouched if is_long else np.empty)((length, *old.shape[1:]), old.dtype)
+        self._arrays[field] = (untouched if is_long else np.empty)((length, *old.shape[1:]), old.dtype)
         self._arrays[field][: self._used[field]] = old[: self._used[field]]
 
 
@@ -174,6 +174,6 @@ def emptied(cohort: packing.Clients, which: np.ndarray) -> packing.Clients:
     return short._replace(shifts=cohort.shifts + removed.cumsum(axis=0, dtype=np.int32) - removed)
 
 
-def _untouched(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def untouched(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array that takes memory only where it is written. NumPy's own may lie on huge or on used pages."""
     return np.ndarray(shape, dtype, mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE))

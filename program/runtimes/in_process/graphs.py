@@ -1,6 +1,7 @@
 """Runs a TFF TensorFlow computation in this process."""
 
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,9 @@ from tensorflow_federated.proto.v0 import computation_pb2
 from program_logic import errors
 
 _QUICK_SECONDS, _LONG_TEXT_BYTES = 0.005, 2**21
+_QUICK_CALLS = 100  # After so many, it pays to prepare a graph once more, for the calling thread.
 _LARGEST_SHARED_BYTES = 2**21
+_INLINE = "_lower_using_switch_merge"  # Only a loop whose iterations may overlap gains by it.
 _IN_THIS_THREAD = config_pb2.RunOptions(inter_op_thread_pool=-1)
 # The optimiser would cost more at start-up than it ever saves.
 _CONFIG = config_pb2.ConfigProto(device_count={"GPU": 0})
@@ -43,8 +46,9 @@ class Graph:
 
     A session's callable takes arrays without a copy and costs a twentieth of a call to a wrapped function.
 
-    A quick computation runs in the calling thread. One that was slow last time, or is given a long text, spreads its
-    ops over TensorFlow's threads, so that a site with one large client uses every core. The result is the same.
+    A computation spreads its ops over TensorFlow's threads, so that a site with one large client uses every core. One
+    that has often been quick runs in the calling thread, unless it was slow last time or is given a long text. The
+    result is the same.
     """
 
     def __init__(self, serialised: bytes) -> None:
@@ -54,14 +58,17 @@ class Graph:
         self.node_names = frozenset(node.name for node in self._graph_def.node)
         functions = self._graph_def.library.function
         self.needs_xla = any(node.op.startswith("Xla") for function in functions for node in function.node_def)
-        self._lock, self._was_slow = threading.Lock(), True
+        for node in itertools.chain(self._graph_def.node, *(function.node_def for function in functions)):
+            _lighten(node)
+        self._lock, self._was_slow, self._quick_calls = threading.Lock(), True, 0
 
     def __call__(self, argument: Any) -> Any:
         feeds, start = [] if argument is None else flatten(argument), time.monotonic()
         try:
             with self._lock:
                 initialise, prepare_run, pack = self._callables
-                run = prepare_run(self._was_slow or any(map(_is_long_text, feeds[:1])))
+                is_quick = not self._was_slow and self._quick_calls >= _QUICK_CALLS
+                run = prepare_run(not is_quick or any(map(_is_long_text, feeds[:1])))
                 if initialise:  # Variables live in the session, so such a computation runs one call at a time.
                     initialise(*feeds)
                     return pack(iter(run(*feeds)))
@@ -70,6 +77,7 @@ class Graph:
             raise errors.data_error_in(error.message) or error from None
         finally:
             self._was_slow = time.monotonic() - start > _QUICK_SECONDS
+            self._quick_calls += not self._was_slow
 
     @functools.cached_property
     def _callables(self) -> tuple[Callable[..., Any] | None, Callable[..., Any], Callable[[Iterator[Any]], Any]]:
@@ -103,6 +111,14 @@ class Graph:
 
 
 _shared_graph = functools.lru_cache(maxsize=64)(Graph)
+
+
+def _lighten(node: tf.compat.v1.NodeDef) -> None:
+    """Spares the node work that TensorFlow would do before its first run."""
+    if "config_proto" in node.attr:  # A function's call takes its settings from here, not from the session.
+        node.attr["config_proto"].s = _CONFIG.SerializeToString()
+    if _INLINE in node.attr and (node.op.endswith("If") or node.attr["parallel_iterations"].i == 1):
+        del node.attr[_INLINE]
 
 
 def _is_long_text(value: Any) -> bool:

@@ -50,6 +50,12 @@ class Endpoint:
     deadline_seconds: float | None
     advice: str = "The worker's log has the cause"
 
+    def failure(self, kind: str) -> ComputationFailed:
+        return ComputationFailed(
+            f"a computation failed at site {self.site} ({kind}). {self.advice}, which is not shown here because it may"
+            " quote data."
+        )
+
 
 @attrs.define(eq=False)
 class RemoteValue:
@@ -159,10 +165,7 @@ class Connection:
         elif status in (_Status.UNAVAILABLE, _Status.CANCELLED):
             cause = "is down"
         else:
-            return ComputationFailed(
-                f"a computation failed at site {site} ({status.name}). {self._endpoint.advice}, which is not shown"
-                " here because it may quote data."
-            )
+            return self._endpoint.failure(status.name)
         self.broken = True
         return errors.SiteDown(f"the engine of site {site} {cause}")
 

@@ -26,17 +26,27 @@ class EngineSite(loading.LoadingSite):
     def hand_over(self, load: loading.Load, cohort: packing.Clients) -> Value:
         """`cohort` as a value on the engine."""
         assert load.pack
-        short = cohort._replace(shifts=np.zeros_like(cohort.shifts))[: packing.FIRST_LONG_FIELD]
-        key = self.engine.connection, id(load.pack), *(tuple(field.ravel().tolist()) for field in short)
+        short = short_fields(cohort)
+        key = self.engine.connection, id(load.pack), key_of(short)
         if key not in self._kept:
             while len(self._kept) >= _COHORTS_KEPT:
                 self._kept.popitem(last=False)
-            self._kept[key] = self.engine.hold((*short, *_without_gaps(cohort)), load.pack.type_signature.result)
+            self._kept[key] = self.engine.hold((*short, *without_gaps(cohort)), load.pack.type_signature.result)
         self._kept.move_to_end(key)
         return self._kept[key]
 
 
-def _without_gaps(cohort: packing.Clients) -> list[np.ndarray]:
+def short_fields(cohort: packing.Clients) -> tuple[np.ndarray, ...]:
+    """The fields that come before those of `without_gaps`."""
+    return cohort._replace(shifts=np.zeros_like(cohort.shifts))[: packing.FIRST_LONG_FIELD]
+
+
+def key_of(short: tuple[np.ndarray, ...]) -> tuple:
+    """Equal for equal cohorts, since their short fields hold a hash of each client."""
+    return tuple(tuple(field.ravel().tolist()) for field in short)
+
+
+def without_gaps(cohort: packing.Clients) -> list[np.ndarray]:
     """The clients' own parts of the cache's long arrays."""
     sizes = cohort.headers[:, : packing.DIGEST]
     stops = sizes.cumsum(axis=0) + cohort.shifts

@@ -1,6 +1,6 @@
-"""Runs TFF's executor service, the *engine*, in a bubblewrap sandbox.
+"""Runs an *engine* in a bubblewrap sandbox: TFF's executor service, or `xla_engine`.
 
-The engine runs any graph for anyone who reaches its port, and listens on every interface. Here it has a network
+TFF's runs any graph for anyone who reaches its port, and listens on every interface. Here it has a network
 with nothing but its own loopback, no right to write, and sight of the data folders and the system's libraries.
 """
 
@@ -9,17 +9,21 @@ import contextlib
 import importlib.metadata
 import os
 import shutil
+import site
 import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from multiprocessing import connection
 from pathlib import Path
 
 import attrs
 import psutil
 
+import program
+import program_logic
 from program.runtimes.in_process import allocator
 from program_logic import errors
 
@@ -65,8 +69,8 @@ class Sandbox:
         """Raises a `UserError` that says why, unless an engine starts here."""
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             try:
-                async with self.engine(log.fileno()) as connection:
-                    connection.close()
+                async with self.engine(log.fileno()) as way_in:
+                    way_in.close()
             except errors.UserError as error:
                 log.seek(0)
                 raise errors.UserError(f"{error}\n{log.read()[-500:]}".strip()) from None
@@ -77,38 +81,60 @@ class Sandbox:
 
         The engine ends with the block, or with the calling thread, however that ends.
         """
+        engine = os.path.realpath(_ENGINE)
+        arguments = ["-I", "-S", "-c", _HAND_OUT_A_SOCKET, engine, f"--port={_PORT}"]
+        with self._python(arguments, [engine], {}, log) as (channel, process):
+            yield await _connect(channel, process)
+
+    @contextlib.contextmanager
+    def xla_engine(self) -> Iterator[connection.Connection]:
+        """As `engine`, for `xla_engine`. It sees the installed packages in place of `folders`."""
+        installed = [str(_TFF.locate_file("")), *site.getsitepackages()]
+        own = [Path(package.__file__ or "").resolve().parent for package in (program, program_logic)]
+        environment = {"PYTHONPATH": os.pathsep.join([str(own[0].parent), *installed]), "TF_CPP_MIN_LOG_LEVEL": "3"}
+        visible = [str(_PYTHON_LIBRARIES), *installed, *map(str, own)]
+        arguments = ["-P", "-S", "-Wignore", "-m", "program.site.engine.xla_engine"]
+        with Sandbox({}, keep_log=self.keep_log)._python(arguments, visible, environment) as (channel, _):
+            yield connection.Connection(os.dup(channel.fileno()))
+
+    @contextlib.contextmanager
+    def _python(
+        self, arguments: list[str], visible: list[str], environment: dict[str, str], log: int | None = None
+    ) -> Iterator[tuple[socket.socket, subprocess.Popen]]:
+        """Runs Python in the sandbox, with the other end of a socket as its standard input."""
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
                 process = subprocess.Popen(
-                    self._command(),
+                    [*self._command(visible), *arguments],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=log or (None if self.keep_log else subprocess.DEVNULL),
-                    env=_ENVIRONMENT,
+                    env=_ENVIRONMENT | environment,
                     start_new_session=True,  # Ctrl-C must let the round finish, and the terminal is not the engine's.
                 )
             try:
-                yield await _connect(ours, process)
+                yield ours, process
             finally:
                 _end(process)
 
-    def _command(self) -> list[str]:
+    def _command(self, visible: list[str]) -> list[str]:
         bubblewrap = shutil.which("bwrap")
         if bubblewrap is None:
             raise errors.UserError(
                 "cannot confine the worker: bwrap is not on PATH. Install bubblewrap (apt install bubblewrap)."
             )
-        python, engine = os.path.realpath(sys.executable), os.path.realpath(_ENGINE)
-        programs = [python, engine, os.path.dirname(os.__file__), *map(str, _PYTHON_LIBRARIES.glob("libpython3*"))]
+        python = os.path.realpath(sys.executable)
+        programs = [python, os.path.dirname(os.__file__), *map(str, _PYTHON_LIBRARIES.glob("libpython3*"))]
         command = [bubblewrap, "--unshare-all", "--cap-drop", "ALL", "--as-pid-1", "--die-with-parent"]
-        for path in (*_SYSTEM_LIBRARIES, *programs):
+        for path in (*_SYSTEM_LIBRARIES, *programs, *visible):
             command += ["--ro-bind-try", path, path]
         command += ["--dev-bind", "/dev/urandom", "/dev/urandom", "--dir", self.working_dir]
+        command += ["--symlink", "/engine", "/proc/self/exe"]  # XLA must be able to read this link. It leads nowhere.
         for inside, on_host in sorted(self.folders.items()):
             command += ["--ro-bind", on_host, inside]
         command += ["--remount-ro", "/", "--chdir", self.working_dir]
-        return [*command, python, "-I", "-S", "-c", _HAND_OUT_A_SOCKET, engine, f"--port={_PORT}"]
+        return [*command, python]
 
 
 async def _connect(channel: socket.socket, process: subprocess.Popen) -> socket.socket:
@@ -120,14 +146,14 @@ async def _connect(channel: socket.socket, process: subprocess.Popen) -> socket.
             "cannot confine the worker: bubblewrap could not make its sandbox. It needs user namespaces, which some"
             " containers and security policies turn off."
         )
-    connection = socket.socket(fileno=descriptors[0])
+    way_in = socket.socket(fileno=descriptors[0])
     for _ in range(100 * _START_SECONDS):
-        if connection.connect_ex(("127.0.0.1", _PORT)) == 0:
-            return connection
+        if way_in.connect_ex(("127.0.0.1", _PORT)) == 0:
+            return way_in
         if process.poll() is not None:
             break
         await asyncio.sleep(0.01)
-    connection.close()
+    way_in.close()
     raise errors.UserError("TFF's worker_binary did not start in the sandbox.")
 
 

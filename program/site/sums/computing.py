@@ -25,7 +25,8 @@ from program.runtimes.values import Value
 from program.runtimes.workers import messages
 from program.site import approval, policy
 from program.site.data_folder import DataFolder
-from program.site.engine import connection, engine_site, runner
+from program.site.engine import connection, engine_site, runner, xla_runner
+from program.site.engine.sandbox import Sandbox
 from program.site.policy import Policy, Refused
 from program.site.sums import share, spending
 from program_logic import processes
@@ -55,7 +56,8 @@ class Prepared:
       private: Whether its sums go into client-level differential privacy.
       protects: The units of privacy, "row" or "query", that the site's own noise hides in its sums.
       files: The hashes of its job's files. A feature config can make a file's faults tell any of its values.
-      confined: Whether its graphs run on the engine. Otherwise they run in this process, which has XLA.
+      confined: Whether its graphs run on an engine. Otherwise they run in this process.
+      compiled: Whether its graphs need XLA.
       names_queries: Whether the job says what a query is. With a table's column of row ids, it would be one row.
     """
 
@@ -69,6 +71,7 @@ class Prepared:
     protects: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     confined: bool = True
+    compiled: bool = False
     names_queries: bool = False
 
 
@@ -128,12 +131,14 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
     approval.check_approved(rules, code)
 
     job, confined = _with_enough_rows(job, rules), rules.sandbox or bool(code)
+    by_row = job.privacy.dp_unit == "row"
+    use_xla = not confined or bool(job.hyperparameters and not job.hyperparameters.client.sampling and not by_row)
     key = json.dumps([job.to_json(), confined], sort_keys=True)
     if key not in _built:
         folder = tempfile.TemporaryDirectory(prefix="fedlight-job-")  # It goes when its entry does.
         for name in job.paths:
             Path(folder.name, name).write_bytes(job.files[name])
-        _built[key] = processes.build_processes(steps.relocated(job, folder.name), use_xla=not confined), folder
+        _built[key] = processes.build_processes(steps.relocated(job, folder.name), use_xla=use_xla), folder
     _built.move_to_end(key)
     while len(_built) > _JOBS_KEPT:
         _built.popitem(last=False)
@@ -144,6 +149,7 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
     hashes = tuple(map(approval.content_hash, job.files.values()))
     found = attrs.evolve(found, protects=_protects(built, step, request.get("arguments", list)), files=hashes)
     found = attrs.evolve(found, confined=confined, per_client=steps.is_per_client(step, request.get("arguments", list)))
+    found = attrs.evolve(found, compiled=use_xla and step == "round")
     if spec is None:
         return found
     weights = sum(part.size for part in built.model.initial_weights(spread=0).trainable)
@@ -187,6 +193,7 @@ def _from_graph(request: messages.Message, rules: Policy, unapproved: Path) -> P
     if digest not in rules.approved:
         approval.keep_for_reading(unapproved, digest, text_format.MessageToBytes(proto))
     approval.check_approved(rules, [digest])
+    tff.framework.ComputationBuildingBlock.from_proto(proto)  # Checks its types.
     return Prepared(tff.framework.deserialize_computation(proto), policy.CUSTOM, (digest,))
 
 
@@ -198,10 +205,17 @@ class Computer(engine_site.EngineSite):
     """
 
     def __init__(
-        self, site: str, engines: str, folder: DataFolder, client_files: loading.ClientFiles, ledger: Path
+        self,
+        site: str,
+        engines: str,
+        sandbox: Sandbox,
+        folder: DataFolder,
+        client_files: loading.ClientFiles,
+        ledger: Path,
     ) -> None:
         super().__init__(runner.EngineRunner(connection.Endpoint(site, engines, None)), client_files)
-        self._shares = share.Shares(self)
+        self._shares, self._sandbox = share.Shares(self), sandbox
+        self._xla: xla_runner.XlaRunner | None = None
         self.rows: int | None = None
         self._site, self._folder, self._ledger = site, folder, ledger
         self._locate = functools.lru_cache(2**17)(folder.locate)  # What is opened is checked again, in `_parse`.
@@ -209,17 +223,25 @@ class Computer(engine_site.EngineSite):
 
     def check(self, prepared: Prepared) -> None:
         """Raises `UserError` or `NotImplementedError` unless it can run here. Starts the engine if it needs that."""
-        if prepared.confined and not self.engine.connected:
+        if prepared.confined and prepared.compiled:
+            self._xla = self._xla or xla_runner.XlaRunner(self.engine.endpoint, self._sandbox)
+        elif prepared.confined and not self.engine.connected:
             self.engine.connect()
-        self._shares.supports_xla = not prepared.confined
+        self._shares.supports_xla = prepared.compiled
         self._shares.check(prepared.computation)
+
+    def close(self) -> None:
+        """Ends the engines, from any thread."""
+        self.engine.close()
+        if self._xla:
+            self._xla.close()
 
     def sum(
         self, prepared: Prepared, rules: Policy, aggregation: int, tensors: Sequence[np.ndarray], noise_shares: int
     ) -> Share:
         """Raises `Refused`, `DataError` or `SiteError`. `noise_shares` is as for `Spending.draw`."""
         self._prepared, self._rules, self._noise_shares, self._noised = prepared, rules, noise_shares, False
-        self.runner = self.engine if prepared.confined else self.files.graphs
+        self.runner = (self._xla if prepared.compiled else self.engine) if prepared.confined else self.files.graphs
         # A job's messages name a file as its graphs were told it, so they are told the site as well.
         self._prefix = b"" if prepared.kind == policy.CUSTOM else f"site {self._site}: ".encode()
         if aggregation == 0:
@@ -270,6 +292,8 @@ class Computer(engine_site.EngineSite):
         self.rows = int(rows.sum())
         if not (self._rules.max_epsilon and self._prepared.protects):  # A refusal would be an answer without noise.
             self._rules.check_rows(self.rows)
+        if self.runner is self._xla:
+            return self._xla.hold(cohort)
         return self.hand_over(load, cohort) if self._prepared.confined else cohort
 
     def draw(self, paths: np.ndarray, request: site_noise.Request) -> Value:

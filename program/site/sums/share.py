@@ -49,7 +49,8 @@ class Shares(context.SiteContext):
     def check(self, computation: tff.Computation) -> None:
         """Raises `UserError` or `NotImplementedError` unless the computation can run here."""
         if id(computation) not in self._functions:
-            self._functions[id(computation)] = computation, self._translate(computation.to_building_block(), {})
+            function = self._translate(tff.framework.serialize_computation(computation), {})
+            self._functions[id(computation)] = computation, function
 
     def share(
         self, computation: tff.Computation, aggregation: int, tensors: Sequence[np.ndarray], own: ClientArgument

@@ -1,5 +1,7 @@
 """From lines to `Rows`. Every line is validated first, since TensorFlow's conversion errors quote the data."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -158,7 +160,8 @@ def tidy(rows: Rows, fault: Fault, max_index: int | None, repeated_indices: str)
         tf.pad(rows.indices, [[1, 0]]), row_starts, tf.fill(tf.shape(rows.lines), tf.constant(-1, tf.int64))
     )
     ascending = tf.reduce_all(rows.indices > previous[:-1])
-    sizes = tf.abs(rows.values)
+    highest = tf.constant(tf.int64.max if max_index is None else max_index, tf.int64)
+    too_high, sizes = tf.constant(grammar.index_too_high(max_index)), tf.abs(rows.values)
     all_well = [
         tf.equal(fault.cause, ""),
         ascending,
@@ -167,17 +170,29 @@ def tidy(rows: Rows, fault: Fault, max_index: int | None, repeated_indices: str)
         tf.reduce_max(tf.abs(rows.labels)) <= _LARGEST,
         tf.reduce_max(rows.label_counts) <= 1,
         ~tf.reduce_any(_bad_weights(rows)),
-        *([] if max_index is None else [tf.reduce_max(rows.indices) <= max_index]),
+        tf.reduce_max(rows.indices) <= highest,
     ]
     return tf.cond(
         tf.reduce_all(tf.stack(all_well)),
         lambda: (rows, no_fault()),
-        lambda: _mend(rows, fault, ascending, max_index, repeated_indices),
+        lambda: _mender(repeated_indices)(rows, fault, ascending, highest, too_high),
+    )
+
+
+@functools.cache
+def _mender(repeated_indices: str) -> Callable[..., tuple[Rows, Fault]]:
+    """`_mend`, traced once for training and for every way to serve."""
+    dtypes = tf.int64, tf.float32, tf.int32, tf.float64, tf.int32, tf.string, tf.string, tf.int64, tf.float32
+    rows = Rows(*(tf.TensorSpec([None], dtype) for dtype in dtypes))
+    number, text = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.string)
+    signature = rows, Fault(number, text), tf.TensorSpec([], tf.bool), number, text
+    return tf.function(lambda *given: _mend(repeated_indices, *given), autograph=False).get_concrete_function(
+        *signature
     )
 
 
 def _mend(
-    rows: Rows, fault: Fault, ascending: tf.Tensor, max_index: int | None, repeated_indices: str
+    repeated_indices: str, rows: Rows, fault: Fault, ascending: tf.Tensor, highest: tf.Tensor, too_high: tf.Tensor
 ) -> tuple[Rows, Fault]:
     count = tf.size(rows.lines)
     pair_rows, label_rows = segments.owners(rows.row_lengths), segments.owners(rows.label_counts)
@@ -198,9 +213,8 @@ def _mend(
         ((times > 1) & tf.equal(tf.gather(rows.row_lengths, distinct_rows), 0), distinct_rows, grammar.LOOKS_LIKE_CSV),
         (~tf.math.is_finite(values), pair_rows, grammar.NOT_FINITE),
         (_bad_weights(rows), tf.range(count), grammar.BAD_WEIGHT),
+        (indices > highest, pair_rows, too_high),
     ]
-    if max_index is not None:
-        checks.append((indices > max_index, pair_rows, grammar.index_too_high(max_index)))
     if repeated_indices == "error":
         # A row of a file with LABEL:WEIGHT has no label, and its first pair is the one out of place.
         first_pairs = tf.gather(tf.cumsum(rows.row_lengths, exclusive=True), pair_rows)
