@@ -9,7 +9,6 @@ peer, and the embedded runtime for fedlight. The exit status is 1 if one differs
 import argparse
 import contextlib
 import functools
-import itertools
 import json
 import os
 import pathlib
@@ -33,21 +32,18 @@ class Deployment(NamedTuple):
 
 
 DEPLOYMENTS = {
-    "fedlight": Deployment(60),
-    "unconfined": Deployment(200),
+    "fedlight": Deployment(140),
     "flare": Deployment(20, "flare", ("flare_deployment.py",), runners=2),
     "flower": Deployment(3, "flower", ("flower_deployment.py", "superlink")),
     "flower_stream": Deployment(40, "flower", ("flower_deployment.py", "stream")),
 }
 TITLES = {
     "fedlight": "fedlight",
-    "unconfined": "fedlight, sites with `sandbox: false`",
     "flare": "FLARE, rounds as tasks",
     "flower": "Flower, SuperLink and SuperNodes",
     "flare_messages": "FLARE, rounds as auxiliary messages",
     "flower_stream": "Flower, deprecated `start_server`",
 }
-_OURS = ("fedlight", "unconfined")
 _USUAL = ("flare", "flower")  # How each framework runs its own FedAvg today.
 
 
@@ -64,24 +60,24 @@ def _link(link: str, address: str) -> contextlib.AbstractContextManager[str]:
     return network.relay(address, namespaces.COORDINATOR) if link == "relay" else contextlib.nullcontext(address)
 
 
-def _run_fedlight(runner: str, link: str, hosts: list[namespaces.Host], args: argparse.Namespace) -> Iterator[Result]:
+def _run_fedlight(link: str, hosts: list[namespaces.Host], args: argparse.Namespace) -> Iterator[Result]:
     with contextlib.ExitStack() as stack:
         folder = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
         measure.command("certificates", output_dir=folder, sites=",".join(_SITES))
         addresses = []
         for site, host in zip(_SITES, hosts, strict=True):
             where = args.cache / "workloads", folder / "sites" / site, host.address, host.prefix
-            worker = network.Worker(*where, sandbox=runner == "fedlight")
+            worker = network.Worker(*where)
             stack.callback(worker.close)
             addresses.append(f"{site}={stack.enter_context(_link(link, worker.address))}")
         flags = {"runtime": "remote", "workers": ",".join(addresses), "tls_dir": folder / "coordinator"}
         flags |= {"secure_aggregation": "on", "evaluate_every_n_rounds": 0, **measure.PLAIN_FED_AVG}
         for name in args.workloads:
             flags |= network.manifests(args.workload(name), _SITES, folder, under=name)
-            done = measure.train(**(job := args.job(name, DEPLOYMENTS[runner].rounds, **flags)))
+            done = measure.train(**(job := args.job(name, DEPLOYMENTS["fedlight"].rounds, **flags)))
             assert done.summary["secure_aggregation"]
             test = done.summary["test"]
-            yield Result(runner, name, job["total_rounds"], done.round_ms, test["accuracy"], test["loss"])
+            yield Result("fedlight", name, job["total_rounds"], done.round_ms, test["accuracy"], test["loss"])
 
 
 def _run_peer(peer: Deployment, link: str, hosts: list[namespaces.Host], args: argparse.Namespace) -> Iterator[Result]:
@@ -112,11 +108,7 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, Result]]:
     with namespaces.hosts(len(_SITES)) as hosts:
         for link in args.links:
             for name in args.runners:
-                run = (
-                    functools.partial(_run_fedlight, name)
-                    if name in _OURS
-                    else functools.partial(_run_peer, DEPLOYMENTS[name])
-                )
+                run = _run_fedlight if name == "fedlight" else functools.partial(_run_peer, DEPLOYMENTS[name])
                 for result in run(link, hosts, args):
                     print(f"{link}, {result.workload}, {result.runner}: {result.round_ms:.1f} ms", file=sys.stderr)
                     yield link, result
@@ -127,11 +119,11 @@ def _time_rows(results: list[Result], names: list[str]) -> Iterator[script.Row]:
     runners = [runner for runner in TITLES if (runner, names[0]) in times]
     for runner in runners:
         yield TITLES[runner], *(times[runner, name] for name in names)
-    groups = {"The faster of FLARE's tasks and Flower's SuperLink": _USUAL, "The fastest peer": TITLES.keys() - _OURS}
-    for (title, group), ours in itertools.product(groups.items(), _OURS):
-        if ours in runners and (peers := set(group) & set(runners)):
-            ratios = (min(times[peer, name] for peer in peers) / times[ours, name] for name in names)
-            yield f"{title} / {TITLES[ours]}", *ratios
+    groups = {"The faster of FLARE's tasks and Flower's SuperLink": _USUAL, "The fastest peer": TITLES}
+    for title, group in groups.items():
+        if "fedlight" in runners and (peers := set(group) & set(runners) - {"fedlight"}):
+            ratios = (min(times[peer, name] for peer in peers) / times["fedlight", name] for name in names)
+            yield f"{title} / fedlight", *ratios
 
 
 def _quality_rows(results: list[Result], args: argparse.Namespace) -> Iterator[script.Row]:
@@ -145,7 +137,7 @@ def _quality_rows(results: list[Result], args: argparse.Namespace) -> Iterator[s
 
     for runner in TITLES:
         if own := [each for each in results if each.runner == runner]:
-            pairs = [(each, reference(runner in _OURS, each.workload, each.rounds)) for each in own]
+            pairs = [(each, reference(runner == "fedlight", each.workload, each.rounds)) for each in own]
             gap = max(max(abs(each.accuracy - accuracy), abs(each.loss - loss)) for each, (accuracy, loss) in pairs)
             yield TITLES[runner], own[0].rounds, f"{gap:.4f}", "yes" if gap <= compare.PEER_TOLERANCE else "NO"
 

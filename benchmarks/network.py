@@ -45,11 +45,9 @@ def relay(address: str, host: str = "127.0.0.1") -> Iterator[str]:
 class Worker:
     """A running `program.worker` that listens on `host`, at `address`. `prefix` goes before its command."""
 
-    def __init__(
-        self, data_dir: pathlib.Path, tls_dir: pathlib.Path, host: str, prefix: Sequence[str] = (), sandbox: bool = True
-    ) -> None:
+    def __init__(self, data_dir: pathlib.Path, tls_dir: pathlib.Path, host: str, prefix: Sequence[str] = ()) -> None:
         # With one row enough, every layout sums the same clients.
-        (policy := tls_dir / "policy.yaml").write_text(json.dumps({"min_rows": 1, "sandbox": sandbox}))
+        (policy := tls_dir / "policy.yaml").write_text(json.dumps({"min_rows": 1}))
         flags = {"data_dir": data_dir, "tls_dir": tls_dir, "policy": policy, "audit_log": tls_dir / "audit.jsonl"}
         self._command = [*prefix, sys.executable, "-m", "program.worker", *measure.words(flags)]
         self.address = f"{host}:0"

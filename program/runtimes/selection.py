@@ -48,8 +48,10 @@ class Runtime:
         import tensorflow_federated as tff
 
         from program.runtimes import embedded
+        from program.runtimes.in_process import graphs
 
         flags, enter = self._settings, self._stack.enter_context
+        enter(graphs.without_stack_traces())
         limits = flags.worker_deadline, flags.max_worker_retries, flags.cache_mb << 20
         install = tff.framework.get_context_stack().install
         if flags.runtime == "embedded":

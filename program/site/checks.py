@@ -33,7 +33,13 @@ def report(checks: Mapping[str, Callable[[], str]]) -> None:
 
 def check_sandbox(sandbox: Sandbox) -> str:
     asyncio.run(sandbox.check())
-    return "an engine starts, with no network and no right to write"
+    with sandbox.xla_engine() as engine:
+        try:
+            engine.send_bytes(messages.encode({}))
+            engine.recv_bytes()
+        except (EOFError, OSError):
+            raise errors.UserError("the engine for local epochs did not start in the sandbox.") from None
+    return "both engines start, with no network and no right to write"
 
 
 def check_certificates(credentials: tls.Credentials | None, coordinator: str | None) -> str:

@@ -86,7 +86,6 @@ class Policy:
     min_rows: int = _whole(0, default=10)
     max_weights: int = _whole(1, default=limits.MAX_MODEL_WEIGHTS)
     cache_mb: int = _whole(0, default=4096)
-    sandbox: bool = _switch(True)
     site_metrics: bool = _switch(True)
     file_names: bool = _switch(True)
     secure_aggregation: bool = _switch(False)

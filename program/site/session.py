@@ -278,8 +278,6 @@ class Session:
 def _check(prepared: "computing.Prepared", rules: Policy) -> None:
     rules.check_job(prepared.kind, prepared.weights)
     approval.check_approved(rules, prepared.code)
-    if rules.sandbox and not prepared.confined:
-        raise Refused("sandbox", "this step was built before the sandbox was turned on. Run the same command again")
 
 
 @contextlib.contextmanager

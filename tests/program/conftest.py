@@ -186,7 +186,7 @@ def small_job(tmp_path_factory, deal_clients, shared_context):
 
     @functools.cache
     def build(**settings):
-        job = options.build(Job, {"model": "linear", "feature_scaling": "max_abs", "client_batch_size": 8, **settings})
+        job = options.build(Job, {"model": "linear", "feature_scaling": "max_abs", **settings})
         source = SvmlightDataSource(deal_clients(tmp_path_factory.mktemp("sample")) / "all", sites=2)
         with tff.framework.get_context_stack().install(shared_context):
             job, weights = asyncio.run(processes.complete_job(job.with_files(), source))

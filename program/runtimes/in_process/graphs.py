@@ -1,16 +1,19 @@
 """Runs a TFF TensorFlow computation in this process."""
 
+import contextlib
 import functools
 import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.util import tf_stack
 from tensorflow_federated.proto.v0 import computation_pb2
 
 from program_logic import errors
@@ -31,6 +34,11 @@ def serialise_dataset(dataset: tf.data.Dataset) -> bytes:
     return tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset)).numpy()
 
 
+def without_stack_traces() -> contextlib.AbstractContextManager:
+    """Saves an eighth of tracing: TensorFlow notes the stack at which each op is made, and TFF then drops that."""
+    return mock.patch.object(tf_stack, "extract_stack", functools.cache(tf_stack.extract_stack))
+
+
 def flatten(value: Any) -> list[Any]:
     return [leaf for part in value for leaf in flatten(part)] if isinstance(value, tuple) else [value]
 
@@ -47,8 +55,8 @@ class Graph:
     A session's callable takes arrays without a copy and costs a twentieth of a call to a wrapped function.
 
     A computation spreads its ops over TensorFlow's threads, so that a site with one large client uses every core. One
-    that has often been quick runs in the calling thread, unless it was slow last time or is given a long text. The
-    result is the same.
+    that has often been quick runs in the calling thread, unless it was slow last time or is given a long text. So
+    does one whose work is a single compiled loop. The result is the same.
     """
 
     def __init__(self, serialised: bytes) -> None:
@@ -67,7 +75,7 @@ class Graph:
         try:
             with self._lock:
                 initialise, prepare_run, pack = self._callables
-                is_quick = not self._was_slow and self._quick_calls >= _QUICK_CALLS
+                is_quick = self.needs_xla or (not self._was_slow and self._quick_calls >= _QUICK_CALLS)
                 run = prepare_run(not is_quick or any(map(_is_long_text, feeds[:1])))
                 if initialise:  # Variables live in the session, so such a computation runs one call at a time.
                     initialise(*feeds)

@@ -5,6 +5,8 @@ This program runs in the sandbox, where it sees no data folder. It takes `messag
     hold  A cohort's long arrays, to keep until the next. They are padded to `lengths`, since XLA compiles for each.
     call  Runs graph number `graph`, whose bytes come as a last tensor the first time. The arguments are the tensors,
           with what is held at the positions `held`. The answer is the result's tensors, or `fault`, or `failed`.
+
+An empty message is answered with one, to show that the engine runs.
 """
 
 import contextlib
@@ -26,6 +28,9 @@ def serve(worker: connection.Connection) -> None:
     held: dict[int, Any] = {}
     while True:
         fields, tensors = messages.decode(worker.recv_bytes())
+        if not fields:
+            worker.send_bytes(messages.encode({}))
+            continue
         if "lengths" in fields:
             for field, (array, length) in enumerate(zip(tensors, fields["lengths"], strict=True)):
                 if len(held.get(field, ())) != length:

@@ -56,8 +56,7 @@ class Prepared:
       private: Whether its sums go into client-level differential privacy.
       protects: The units of privacy, "row" or "query", that the site's own noise hides in its sums.
       files: The hashes of its job's files. A feature config can make a file's faults tell any of its values.
-      confined: Whether its graphs run on an engine. Otherwise they run in this process.
-      compiled: Whether its graphs need XLA.
+      compiled: Whether it runs on the engine that has XLA, and not on TFF's.
       names_queries: Whether the job says what a query is. With a table's column of row ids, it would be one row.
     """
 
@@ -70,7 +69,6 @@ class Prepared:
     per_client: bool = False
     protects: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
-    confined: bool = True
     compiled: bool = False
     names_queries: bool = False
 
@@ -103,7 +101,7 @@ class Share(NamedTuple):
 
 def prepare(request: messages.Message, rules: Policy, unapproved: Path) -> Prepared:
     """The computation that a `prepare` request names. Code that awaits approval goes to the folder `unapproved`."""
-    with _building:
+    with _building, graphs.without_stack_traces():
         try:
             found = (_from_job if "job" in request.fields else _from_graph)(request, rules, unapproved)
         except (Refused, messages.Malformed, OSError):
@@ -130,10 +128,8 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
         approval.keep_for_reading(unapproved, digest, code[digest])
     approval.check_approved(rules, code)
 
-    job, confined = _with_enough_rows(job, rules), rules.sandbox or bool(code)
-    by_row = job.privacy.dp_unit == "row"
-    use_xla = not confined or bool(job.hyperparameters and not job.hyperparameters.client.sampling and not by_row)
-    key = json.dumps([job.to_json(), confined], sort_keys=True)
+    job = _with_enough_rows(job, rules)
+    key, use_xla = json.dumps(job.to_json(), sort_keys=True), _has_local_epochs(job)
     if key not in _built:
         folder = tempfile.TemporaryDirectory(prefix="fedlight-job-")  # It goes when its entry does.
         for name in job.paths:
@@ -148,12 +144,16 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
     found = Prepared(computation, kind, tuple(code), private=private, names_queries=bool(built.loader.features.table))
     hashes = tuple(map(approval.content_hash, job.files.values()))
     found = attrs.evolve(found, protects=_protects(built, step, request.get("arguments", list)), files=hashes)
-    found = attrs.evolve(found, confined=confined, per_client=steps.is_per_client(step, request.get("arguments", list)))
+    found = attrs.evolve(found, per_client=steps.is_per_client(step, request.get("arguments", list)))
     found = attrs.evolve(found, compiled=use_xla and step == "round")
     if spec is None:
         return found
     weights = sum(part.size for part in built.model.initial_weights(spread=0).trainable)
     return attrs.evolve(found, weights=weights, fault_kinds=clients.fault_kinds(built.model.task))
+
+
+def _has_local_epochs(job: Job) -> bool:
+    return bool(job.hyperparameters and not job.hyperparameters.client.sampling and job.privacy.dp_unit != "row")
 
 
 def _protects(built: processes.Processes, step: str, arguments: list[Any]) -> tuple[str, ...]:
@@ -223,9 +223,9 @@ class Computer(engine_site.EngineSite):
 
     def check(self, prepared: Prepared) -> None:
         """Raises `UserError` or `NotImplementedError` unless it can run here. Starts the engine if it needs that."""
-        if prepared.confined and prepared.compiled:
+        if prepared.compiled:
             self._xla = self._xla or xla_runner.XlaRunner(self.engine.endpoint, self._sandbox)
-        elif prepared.confined and not self.engine.connected:
+        elif not self.engine.connected:
             self.engine.connect()
         self._shares.supports_xla = prepared.compiled
         self._shares.check(prepared.computation)
@@ -241,7 +241,7 @@ class Computer(engine_site.EngineSite):
     ) -> Share:
         """Raises `Refused`, `DataError` or `SiteError`. `noise_shares` is as for `Spending.draw`."""
         self._prepared, self._rules, self._noise_shares, self._noised = prepared, rules, noise_shares, False
-        self.runner = (self._xla if prepared.compiled else self.engine) if prepared.confined else self.files.graphs
+        self.runner = self._xla if self._xla and prepared.compiled else self.engine
         # A job's messages name a file as its graphs were told it, so they are told the site as well.
         self._prefix = b"" if prepared.kind == policy.CUSTOM else f"site {self._site}: ".encode()
         if aggregation == 0:
@@ -292,9 +292,7 @@ class Computer(engine_site.EngineSite):
         self.rows = int(rows.sum())
         if not (self._rules.max_epsilon and self._prepared.protects):  # A refusal would be an answer without noise.
             self._rules.check_rows(self.rows)
-        if self.runner is self._xla:
-            return self._xla.hold(cohort)
-        return self.hand_over(load, cohort) if self._prepared.confined else cohort
+        return self._xla.hold(cohort) if self._xla and self._prepared.compiled else self.hand_over(load, cohort)
 
     def draw(self, paths: np.ndarray, request: site_noise.Request) -> Value:
         self._noised = self._prepared.kind != policy.CUSTOM  # Approved code may do anything with its noise.

@@ -5,9 +5,11 @@ import contextlib
 import hashlib
 import itertools
 import os
+from pathlib import Path
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -196,17 +198,31 @@ def test_kinds_of_job_models_sizes_and_scores_are_the_policys_to_allow(site, run
     built.training.next(state, cohort)
 
 
-def test_without_the_sandbox_a_job_needs_no_engine_and_gives_the_same_round(site, runtime, small_job, train, engines):
-    source, others = fl.SvmlightDataSource(runtime.list_clients("other"), sites=runtime.sites), set(engines())
-    site.allow(sandbox=False)
-    unconfined = train(runtime, small_job().training, source.everyone())[0]
-    assert set(engines()) <= others
-    site.allow(sandbox=True)
-    with refused(site, "sandbox"):
-        train(runtime, small_job().training, source.everyone())
-    confined = train(runtime, small_job(shuffle=True).training, source.everyone())[0]
-    assert set(engines()) - others and confined.any()
-    np.testing.assert_allclose(unconfined, confined, atol=1e-6)
+def test_local_epochs_are_compiled_in_a_sandbox_and_give_the_rounds_of_one_process(
+    site, runtime, data, small_job, train, shared_context, all_end
+):
+    built, others = small_job(client_batch_size=8), set(psutil.Process().children(recursive=True))
+    (data / "other/second.svm").write_text("0 1:2 12:-1\n1 3:1\n" * 300)
+    (data / "other/bad.svm").write_text("1 1:1\n" * 20 + "1 secret\n")
+    names = [client.path for client in runtime.list_clients("other") if "bad" not in client.path]
+    cohorts = [names, names, names[-1:], names[:1], names]  # The engine keeps a cohort, and then takes a shorter one.
+    weights, metrics = train(runtime, built.training, [[cohort] for cohort in cohorts])
+    expected = train(shared_context, built.training, [[[str(data / name) for name in each]] for each in cohorts])
+    np.testing.assert_allclose(weights, expected[0], atol=1e-5)
+    assert weights.any() and metrics["client_work"]["train"]["rows"] == expected[1]["client_work"]["train"]["rows"]
+    with pytest.raises(fl.DataError, match=r"bad.svm:21: ") as raised:
+        train(runtime, built.training, [[["other/bad.svm", *names]]])
+    assert "secret" not in str(raised.value)
+
+    started = set(psutil.Process().children(recursive=True)) - others
+    (engine,) = (each for each in started if each.name() != "bwrap")
+    root = Path(f"/proc/{engine.pid}/root")
+    assert engine.cmdline()[-1].endswith("xla_engine")
+    assert os.readlink(f"/proc/{engine.pid}/ns/net") != os.readlink("/proc/self/ns/net")
+    assert Path(f"{root}{np.__file__}").exists()
+    assert not any(Path(f"{root}{path}").exists() for path in (data, site.state, __file__))
+    site.stop()
+    all_end(started)
 
 
 def test_file_names_can_stay_at_the_site(site, runtime, data, caplog):
