@@ -64,6 +64,7 @@ py_library(
 # What a user runs.
 
 CLI = [
+    "program/deferred_imports.py",
     "program/__init__.py",
     "program/cli.py",
     "program/flags.py",
