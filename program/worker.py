@@ -111,6 +111,9 @@ def _credentials(options: Options) -> tls.Credentials | None:
         return None
     if _is_served(Path(options.tls_dir, tls.KEY), options):
         raise errors.UserError("--tls_dir is inside --data_dir, where a coordinator could read the key. Move it out.")
+    for folder in sandbox.CODE_FOLDERS:
+        if Path(options.tls_dir, tls.KEY).resolve().is_relative_to(os.path.realpath(folder)):
+            raise errors.UserError(f"--tls_dir is inside {folder}, which an engine can read. Move it out.")
     credentials = tls.Credentials(options.tls_dir, tls.SITE)
     if options.connect:
         credentials.check_both_directions("connect")

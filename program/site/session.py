@@ -4,6 +4,7 @@ TensorFlow is imported when a computation is first asked for.
 """
 
 import contextlib
+import gc
 import hashlib
 import json
 import logging
@@ -89,6 +90,9 @@ class Session:
         finally:
             self._link.close()
             self._end_engine()
+            if self._computer:  # It is part of a cycle, and a worker seldom collects those.
+                self._computer = self._latest = None
+                gc.collect()
 
     def _answer(self, content: bytes) -> bytes:
         entry: dict[str, Any] = {"caller": " ".join(self._names)}
@@ -271,8 +275,8 @@ class Session:
         return self._computer
 
     def _end_engine(self) -> None:
-        if self._computer:
-            self._computer.close()
+        if computer := self._computer:
+            computer.close()
 
 
 def _check(prepared: "computing.Prepared", rules: Policy) -> None:

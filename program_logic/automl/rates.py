@@ -18,11 +18,11 @@ from program_logic.job import Tuning
 from program_logic.models import candidates
 from program_logic.models import model as model_lib
 
-_VALIDATED_ROUNDS = 1000
+_VALIDATED_ROUNDS = 500
 _MOST_CLIENTS = 1024  # In a default cohort, and in validation.
 _VALIDATION_ROWS = 1_000, 20_000  # Within these, as many are scored as give so many logits:
 _VALIDATION_LOGITS = 2**24
-_NETWORK_RATE, _TABLE_RATE = 0.1, 4.0  # Over the server's rate.
+_NETWORK_RATE, _TABLE_RATE = 0.2, 4.0  # Over the server's rate.
 _SPARSE_ROWS = 3
 
 
@@ -50,7 +50,9 @@ def choose_rates(
     rows = summary.rows * (1 - held_out)
     has_layers = len(model.initial_weights(spread=0).trainable) > model.head_start
     batch = (
-        np.clip(rows / 32, 512, 2048) if has_layers and spec.architecture == "auto" else np.clip(rows / 20, 2048, 16384)
+        np.clip(rows / 16, 1024, 4096)
+        if has_layers and spec.architecture == "auto"
+        else np.clip(rows / 20, 2048, 16384)
     )
     cohort = tuning.clients_per_round or int(np.clip(batch * summary.clients / rows, 128, _MOST_CLIENTS))
     sampling = attrs.evolve(
@@ -76,7 +78,7 @@ def choose_rates(
         server_schedule=tuning.server_schedule,
         server_learning_rate=rate,
         server_epsilon=epsilon,
-        warmup_rounds=20 if has_layers else 5,
+        warmup_rounds=(10 if spec.architecture == "auto" else 20) if has_layers else 5,
         adjustments=_adjustments(design, model, rate, epsilon, l2),
     )
 

@@ -125,7 +125,7 @@ def _lighten(node: tf.compat.v1.NodeDef) -> None:
     """Spares the node work that TensorFlow would do before its first run."""
     if "config_proto" in node.attr:  # A function's call takes its settings from here, not from the session.
         node.attr["config_proto"].s = _CONFIG.SerializeToString()
-    if _INLINE in node.attr and (node.op.endswith("If") or node.attr["parallel_iterations"].i == 1):
+    if _INLINE in node.attr and not (node.op.endswith("While") and node.attr["parallel_iterations"].i > 1):
         del node.attr[_INLINE]
 
 

@@ -33,6 +33,9 @@ _SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cac
 _TFF = importlib.metadata.distribution("tensorflow-federated")  # Found without the seconds that an import takes.
 _ENGINE = str(_TFF.locate_file("tensorflow_federated/data/worker_binary"))
 _PYTHON_LIBRARIES = Path(sysconfig.get_path("stdlib")).parent
+_INSTALLED = [str(_TFF.locate_file("")), *site.getsitepackages(), site.getusersitepackages()]
+_OWN = [Path(package.__file__ or "").resolve().parent for package in (program, program_logic)]
+CODE_FOLDERS = [str(_PYTHON_LIBRARIES), *_INSTALLED, *map(str, _OWN)]  # What `xla_engine` sees.
 _ENVIRONMENT = {
     **allocator.ENVIRONMENT,
     "LD_LIBRARY_PATH": str(_PYTHON_LIBRARIES),
@@ -89,12 +92,9 @@ class Sandbox:
     @contextlib.contextmanager
     def xla_engine(self) -> Iterator[connection.Connection]:
         """As `engine`, for `xla_engine`. It sees the installed packages in place of `folders`."""
-        installed = [str(_TFF.locate_file("")), *site.getsitepackages()]
-        own = [Path(package.__file__ or "").resolve().parent for package in (program, program_logic)]
-        environment = {"PYTHONPATH": os.pathsep.join([str(own[0].parent), *installed]), "TF_CPP_MIN_LOG_LEVEL": "3"}
-        visible = [str(_PYTHON_LIBRARIES), *installed, *map(str, own)]
+        environment = {"PYTHONPATH": os.pathsep.join([str(_OWN[0].parent), *_INSTALLED]), "TF_CPP_MIN_LOG_LEVEL": "3"}
         arguments = ["-P", "-S", "-Wignore", "-m", "program.site.engine.xla_engine"]
-        with Sandbox({}, keep_log=self.keep_log)._python(arguments, visible, environment) as (channel, _):
+        with Sandbox({}, keep_log=self.keep_log)._python(arguments, CODE_FOLDERS, environment) as (channel, _):
             yield connection.Connection(os.dup(channel.fileno()))
 
     @contextlib.contextmanager

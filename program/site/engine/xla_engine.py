@@ -12,6 +12,7 @@ An empty message is answered with one, to show that the engine runs.
 import contextlib
 import tempfile
 import traceback
+from collections.abc import Sequence
 from multiprocessing import connection
 from typing import Any
 
@@ -20,7 +21,7 @@ from program import cli
 
 def serve(worker: connection.Connection) -> None:
     """Raises `EOFError` once the worker has gone."""
-    from program.runtimes.in_process import client_cache, graphs
+    from program.runtimes.in_process import graphs
     from program.runtimes.workers import messages
     from program_logic import errors
 
@@ -32,10 +33,7 @@ def serve(worker: connection.Connection) -> None:
             worker.send_bytes(messages.encode({}))
             continue
         if "lengths" in fields:
-            for field, (array, length) in enumerate(zip(tensors, fields["lengths"], strict=True)):
-                if len(held.get(field, ())) != length:
-                    held[field] = client_cache.untouched((length, *array.shape[1:]), array.dtype)
-                held[field][: len(array)] = array
+            _hold(held, tensors, fields["lengths"])
             continue
         arguments = list(tensors)
         if fields["graph"] not in known:
@@ -50,6 +48,15 @@ def serve(worker: connection.Connection) -> None:
             traceback.print_exc()
             answer = messages.encode({"failed": type(error).__name__})
         worker.send_bytes(answer)
+
+
+def _hold(held: dict[int, Any], arrays: Sequence[Any], lengths: Sequence[int]) -> None:
+    from program.runtimes.in_process import client_cache
+
+    for field, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
+        if len(held.get(field, ())) != length:
+            held[field] = client_cache.untouched((length, *array.shape[1:]), array.dtype)
+        held[field][: len(array)] = array
 
 
 if __name__ == "__main__":

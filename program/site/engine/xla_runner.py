@@ -1,6 +1,7 @@
 """Runs graphs on an `xla_engine`."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from program.site.engine.connection import Endpoint
 from program.site.engine.sandbox import Sandbox
 from program_logic import errors
 from program_logic.data import packing
+
+log = logging.getLogger("fedlight")
 
 
 @attrs.frozen
@@ -34,6 +37,7 @@ class XlaRunner:
         self._engine = self._stack.enter_context(sandbox.xla_engine())
         self._numbers: dict[int, tuple[object, int]] = {}  # An entry keeps its graph alive, and so its id unique.
         self._cohort: tuple | None = None
+        self._has_answered = False
 
     def hold(self, cohort: packing.Clients) -> Value:
         """`cohort` as a value on the engine, until the next. One that recurs is not copied again."""
@@ -55,7 +59,7 @@ class XlaRunner:
             self._engine.send_bytes(
                 messages.encode({"graph": self._numbers[id(computation)][1], "held": held}, tensors)
             )
-            answer = messages.decode(self._engine.recv_bytes())
+            answer, self._has_answered = messages.decode(self._engine.recv_bytes()), True
         if "fault" in answer.fields:
             raise errors.DataError(answer.get("fault", str))
         if "failed" in answer.fields:
@@ -73,4 +77,6 @@ class XlaRunner:
         try:
             yield
         except (EOFError, OSError):
+            if not self._has_answered:
+                log.error("The engine for local epochs ended before its first answer. --check tests that it starts.")
             raise errors.SiteDown(f"the engine of site {self._endpoint.site} is down") from None

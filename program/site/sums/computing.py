@@ -129,7 +129,7 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
     approval.check_approved(rules, code)
 
     job = _with_enough_rows(job, rules)
-    key, use_xla = json.dumps(job.to_json(), sort_keys=True), _has_local_epochs(job)
+    key, use_xla = json.dumps(job.to_json(), sort_keys=True), _is_compiled(job)
     if key not in _built:
         folder = tempfile.TemporaryDirectory(prefix="fedlight-job-")  # It goes when its entry does.
         for name in job.paths:
@@ -152,8 +152,10 @@ def _from_job(request: messages.Message, rules: Policy, unapproved: Path) -> Pre
     return attrs.evolve(found, weights=weights, fault_kinds=clients.fault_kinds(built.model.task))
 
 
-def _has_local_epochs(job: Job) -> bool:
-    return bool(job.hyperparameters and not job.hyperparameters.client.sampling and job.privacy.dp_unit != "row")
+def _is_compiled(job: Job) -> bool:
+    """Whether its rounds are local epochs of fedlight's own models. A Keras head may have ops that XLA lacks."""
+    one_step = not job.hyperparameters or job.hyperparameters.client.sampling or job.privacy.dp_unit == "row"
+    return not one_step and "model" not in job.paths
 
 
 def _protects(built: processes.Processes, step: str, arguments: list[Any]) -> tuple[str, ...]:

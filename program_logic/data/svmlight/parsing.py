@@ -186,9 +186,9 @@ def _mender(repeated_indices: str) -> Callable[..., tuple[Rows, Fault]]:
     rows = Rows(*(tf.TensorSpec([None], dtype) for dtype in dtypes))
     number, text = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.string)
     signature = rows, Fault(number, text), tf.TensorSpec([], tf.bool), number, text
-    return tf.function(lambda *given: _mend(repeated_indices, *given), autograph=False).get_concrete_function(
-        *signature
-    )
+    function = tf.function(lambda *given: _mend(repeated_indices, *given), autograph=False)
+    with tf.Graph().as_default():  # Or its nodes' names, and so a model's bytes, would depend on who called first.
+        return function.get_concrete_function(*signature)
 
 
 def _mend(

@@ -5,6 +5,7 @@ import os
 import weakref
 
 import numpy as np
+import tensorflow as tf
 import tensorflow_federated as tff
 
 import program_logic as fl
@@ -86,3 +87,13 @@ def test_a_round_frees_its_arrays_without_a_garbage_collection(in_process, plain
         assert weights() is None
     finally:
         gc.enable()
+
+
+def test_branches_and_loops_run_inside_a_function(in_process):
+    @tf.function(autograph=False)
+    def pick(x):
+        x = tf.switch_case(x, [lambda: x, lambda: 2 * x, lambda: 3 * x])
+        x = tf.while_loop(lambda x: x < 7, lambda x: (x + 4,), (x,), parallel_iterations=1)[0]
+        return tf.cond(x > 8, lambda: -x, lambda: x)
+
+    assert list(map(tff.tensorflow.computation(lambda x: pick(x), np.int32), range(3))) == [8, -10, -10]

@@ -8,9 +8,10 @@ import tensorflow as tf
 import yaml
 
 from program_logic import errors
+from program_logic.computations.clients import ClientLoader
 from program_logic.data.features.feature_config import parse_feature_config
 from program_logic.data.features.features import Features
-from program_logic.data.svmlight import decoding
+from program_logic.data.svmlight import decoding, parsing
 from program_logic.models import serving
 from program_logic.models.model import Model, ModelSpec, Weights
 
@@ -148,6 +149,16 @@ def test_equal_weights_give_equal_files_in_a_first_export_and_a_later_one(config
         serving.export_model(export, again, weights)
         for file in [folder / "saved_model.pb", *(folder / "variables").iterdir()]:
             assert file.read_bytes() == (export / file.relative_to(folder)).read_bytes()
+
+
+def test_the_files_do_not_depend_on_whether_training_traced_the_decoder_first(tmp_path):
+    for name in "alone", "after":
+        parsing._mender.cache_clear()
+        if name == "after":
+            ClientLoader(Features(num_features=54321))
+        model = Model(ModelSpec("binary", 3, labels=(0.0, 1.0)))
+        serving.export_model(tmp_path / name, model, model.initial_weights())
+    assert (tmp_path / "alone/saved_model.pb").read_bytes() == (tmp_path / "after/saved_model.pb").read_bytes()
 
 
 def test_a_model_holds_no_path_of_this_machine(folder):
