@@ -91,7 +91,7 @@ def test_evaluation_counts_every_row_inside_a_running_event_loop(context, source
 
 @pytest.fixture(scope="module")
 def compiled_process(small_job):
-    return processes.build_processes(small_job().job, use_xla=True).training
+    return processes.build_processes(small_job(client_batch_size=8).job, use_xla=True).training
 
 
 def test_xla_runs_or_is_refused_by_name(context, source, compiled_process):

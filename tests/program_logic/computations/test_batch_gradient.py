@@ -119,7 +119,7 @@ def test_auto_takes_the_same_step_in_every_layout(in_process, population_of, as_
         process.next(process.initialize(), population_of(*texts, sites=sites).arrange(range(5)))
         for sites in (2, 1, None)
     )
-    assert 400 < usual.metrics["client_work"]["train"]["rows"] < 600
+    assert 950 < usual.metrics["client_work"]["train"]["rows"] < 1100
     for other in others:
         for found, wanted, before in zip(
             other.state.weights.trainable, usual.state.weights.trainable, trainable, strict=True
