@@ -113,16 +113,6 @@ def shown_commands(pytestconfig, tmp_path, monkeypatch):
     return find
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quick_tracing():
-    """As in the commands. What has been imported by now lives to the end, so no collection need visit it."""
-    from program.runtimes.in_process import graphs
-
-    gc.freeze()
-    with graphs.without_stack_traces():
-        yield
-
-
 def pytest_unconfigure():
     """Drops TFF's own default context, which prints an error if it lives until the exit."""
     if tff := sys.modules.get("tensorflow_federated"):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ import pytest
 import tensorflow_federated as tff
 
 from program.certificates import make_certificates
+from program.runtimes.in_process import graphs
 from program.runtimes.workers import tls
 from program.runtimes.workers.remote_site import SiteRefused
 from program.site import policy, service, session
@@ -27,6 +29,14 @@ from program_logic.job import Job
 from program_logic.models.model import Model, ModelSpec
 
 ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_tracing():
+    """As in the commands. What has been imported by now lives to the end, so no collection need visit it."""
+    gc.freeze()
+    with graphs.without_stack_traces():
+        yield
 
 
 @pytest.fixture(scope="session")
