@@ -13,7 +13,7 @@ from program_logic.training_rounds import materialize
 
 PERIOD = 10  # Rounds between validations.
 _AVERAGE_DECAY = 0.94
-_LEAST_PATIENCE = 100
+_LEAST_PATIENCE = 50
 _LEAST_GAIN, _LEAST_STEP = 0.002, 1e-4  # A fall of the loss counts from this share of it, and from this size.
 # Blending maximises the held-out rows' likelihood times a Dirichlet prior that is worth this many nats in all.
 # With few rows, that keeps a lucky candidate from taking all the weight.
@@ -92,7 +92,7 @@ class Validator:
         return state, {"loss": min(state.loss, state.start_loss), **by_name, "rows": state.rows}
 
     def is_done(self, state: Selection, round_number: int) -> bool:
-        """Whether the loss has stood still for a third of the run so far, and for 100 rounds at least."""
+        """Whether the loss has stood still for a third of the run so far, and for 50 rounds at least."""
         patience = max(_LEAST_PATIENCE, round_number / 3)
         return self.stops_early and round_number % PERIOD == 0 and round_number - state.last_gain[0] >= patience
 
