@@ -8,7 +8,6 @@ import tensorflow as tf
 import yaml
 
 from program_logic import errors
-from program_logic.computations.clients import ClientLoader
 from program_logic.data.features.feature_config import parse_feature_config
 from program_logic.data.features.features import Features
 from program_logic.data.svmlight import decoding, parsing
@@ -155,7 +154,8 @@ def test_the_files_do_not_depend_on_whether_training_traced_the_decoder_first(tm
     for name in "alone", "after":
         parsing._mender.cache_clear()
         if name == "after":
-            ClientLoader(Features(num_features=54321))
+            with tf.Graph().as_default():  # As TFF traces it.
+                decoding.decode_lines(["1 1:1"], decoding.DecodeOptions())
         model = Model(ModelSpec("binary", 3, labels=(0.0, 1.0)))
         serving.export_model(tmp_path / name, model, model.initial_weights())
     assert (tmp_path / "alone/saved_model.pb").read_bytes() == (tmp_path / "after/saved_model.pb").read_bytes()
