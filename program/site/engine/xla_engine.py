@@ -61,8 +61,7 @@ def _hold(held: dict[int, Any], arrays: Sequence[Any], lengths: Sequence[int]) -
 
 if __name__ == "__main__":
     cli.start_quickly()
-    tempfile.tempdir = (
-        "/"  # An import of TensorFlow's asks for it, and would search in vain for one that it can write to.
-    )
+    # Importing TensorFlow asks for this folder, and would search in vain for one that it can write to.
+    tempfile.tempdir = "/"
     with contextlib.suppress(EOFError, ConnectionError):
         serve(connection.Connection(0))
